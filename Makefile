@@ -17,12 +17,13 @@ test: install
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "gpu-check needs an NVIDIA GPU, and torch sees none")'
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -rs tests/triton tests/gpu --ignore tests/triton/test_compiled.py
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -rs tests/kernels/triton tests/sampling/test_device.py tests/gpu --ignore tests/kernels/triton/test_compiled.py
 	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu_speed.py
 
 lint: install check-proto
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: install

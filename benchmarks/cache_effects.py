@@ -11,8 +11,8 @@ from statistics import median
 from servers import DEFAULT_MODEL, lora_cache_server
 
 from lora_cache import Client, Sampling
-from lora_cache.kernels.limits import BLOCK_TOKENS
 from lora_cache.models.checkpoint import read_spec
+from lora_cache.step.limits import BLOCK_TOKENS
 from server.bench.driver import drive
 from server.bench.targets import GrpcTarget
 from server.bench.workloads import Request, User, random_prompt

@@ -24,10 +24,10 @@ from scorecard import BOUND, LIMIT, LLAMA, OURS, PEFT, Figures, draw_chart, prin
 from servers import DEFAULT_MODEL, RunningServer, lora_cache_server
 
 from lora_cache import Client, Sampling
+from lora_cache.memory_plan import plan_memory
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.settings import Settings
-from lora_cache.sizes import GIB, MIB
-from lora_cache.sizing import plan_memory
+from lora_cache.units import GIB, MIB
 from server.bench.adapters import adapter_values, random_adapter, uploaded_adapters
 from server.bench.driver import Run, drive, summarise, warm_up
 from server.bench.targets import GrpcTarget, Target

@@ -8,7 +8,7 @@ import statistics
 
 from servers import DEFAULT_MODEL, HOST, free_port, lora_cache_server
 
-from lora_cache.client import Client
+from lora_cache.client.blocking import Client
 from lora_cache.models.checkpoint import read_spec
 from server.bench.adapters import uploaded_adapters
 from server.bench.driver import drive, warm_up

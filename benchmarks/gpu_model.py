@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import torch
 
-from lora_cache.engine.plan import PlacedAdapter, Span
+from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.backends import backend_class
-from lora_cache.kernels.batch import Batch, build_batch
-from lora_cache.kernels.limits import BLOCK_TOKENS, BatchLimits
-from lora_cache.models.decoder import Decoder
 from lora_cache.models.spec import ModelSpec
-from tests.kernel_cases import plain_layout
+from lora_cache.step.batch import Batch, build_batch
+from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
+from lora_cache.step.plan import PlacedAdapter, Span
+from tests.support.kernel_cases import plain_layout
 
 RANK = 16
 DTYPE = torch.bfloat16

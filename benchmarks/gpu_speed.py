@@ -12,13 +12,13 @@ from gpu_model import DTYPE, MAX_BATCH_TOKENS, RandomModel, median_seconds, requ
 
 from kv.transfers import Copy, Run, Transfers
 from lora_cache import Sampling
-from lora_cache.engine.cuda_tiers import CudaTiers
-from lora_cache.engine.device_sampling import sample_on_device
-from lora_cache.engine.sampling import SamplingState
+from lora_cache.executor.cuda_tiers import CudaTiers
 from lora_cache.kernels.triton.expand import expand, expand_heads
 from lora_cache.kernels.triton.program import Beside, Launch, capture
 from lora_cache.kernels.triton.sgmv import shrink
-from tests.kernel_cases import LLAMA_3_8B
+from lora_cache.sampling.device import sample_on_device
+from lora_cache.sampling.state import SamplingState
+from tests.support.kernel_cases import LLAMA_3_8B
 
 REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 64, 64
 GREEDY = SamplingState(Sampling(), (), ())

@@ -12,7 +12,7 @@ from gpu_model import RandomModel, median_seconds, require_gpu
 from triton.runtime.errors import OutOfResources
 
 from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
-from tests.kernel_cases import LLAMA_3_8B
+from tests.support.kernel_cases import LLAMA_3_8B
 
 CANDIDATES = {
     "programs_per_processor": (2, 3, 4, 6),

@@ -15,14 +15,14 @@ from hardware import measure_hardware
 from servers import DEFAULT_MODEL
 
 from lora_cache.adapters.layout import LoraShape, lay_out
-from lora_cache.engine.plan import PlacedAdapter, Span
-from lora_cache.engine.tiers import allocate_ram
-from lora_cache.kernels.batch import build_batch
+from lora_cache.device import allocate_ram
+from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.cpu import records
 from lora_cache.kernels.cpu.backend import CpuKernels
-from lora_cache.kernels.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.models.checkpoint import read_spec
-from lora_cache.models.decoder import Decoder
+from lora_cache.step.batch import build_batch
+from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
+from lora_cache.step.plan import PlacedAdapter, Span
 
 DTYPE, RANK = torch.bfloat16, 16
 LIMITS = BatchLimits(max_batch_size=32, max_batch_tokens=512, max_model_len=4096)

@@ -18,8 +18,8 @@ from ray_deployment import LOCAL_CLUSTER, deployment, is_isolated
 from servers import DEFAULT_MODEL
 
 from lora_cache import Client, Sampling, Tier
-from lora_cache.kernels.limits import BLOCK_TOKENS
 from lora_cache.models.checkpoint import Checkpoint, read_spec
+from lora_cache.step.limits import BLOCK_TOKENS
 from server.bench.adapters import adapter_values, random_adapter
 
 _RANK = 8

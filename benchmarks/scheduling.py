@@ -16,11 +16,11 @@ import numpy as np
 from kv.entry import Entry
 from kv.pool import Outcome, Pool
 from lora_cache.adapters.layout import AdapterDescription, Layout
-from lora_cache.engine.catalog import Catalog
-from lora_cache.engine.plan import ScheduledModel
-from lora_cache.engine.scheduler import Scheduler
-from lora_cache.kernels.batch import build_batch
-from lora_cache.kernels.limits import BatchLimits
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.scheduler.scheduler import Scheduler
+from lora_cache.step.batch import build_batch
+from lora_cache.step.limits import BatchLimits
+from lora_cache.step.plan import ScheduledModel
 from server.garbage import calm_garbage_collector
 
 GIB = 2**30

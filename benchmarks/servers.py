@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lora_cache.client import Client
+from lora_cache.client.blocking import Client
 from lora_cache.errors import UnavailableError
 
 HOST = "127.0.0.1"

@@ -24,7 +24,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from lora_cache import AsyncClient, Client, Completion, LoraCacheError, Sampling, Tier
 from lora_cache.adapters.files import AdapterFiles
-from tests.tiny import VOCABULARY, load_model, make_adapter, make_model
+from tests.support.tiny import VOCABULARY, load_model, make_adapter, make_model
 
 RANKS = (2, 4, 8, 16)
 SAMPLED_ANSWERS = 1000

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 
 from kv.arena import Arena
-from kv.entry import Entry, Ledger, Lru
+from kv.entry import Entry
+from kv.ledger import Ledger, Lru
 
 # Holes that nothing fits may waste this share of the tier before it is compacted.
 _WASTE_SHARE = 1 / 16

@@ -1,9 +1,7 @@
-"""What the tiers hold, and how they count and order it."""
+"""What the tiers hold."""
 
 from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Protocol
 
 Extent = tuple[int, int]  # an offset and a size in bytes
@@ -61,71 +59,3 @@ class Entry:
     def ready(self) -> bool:
         """Whether a step may read it."""
         return self.on_device and not self.loading
-
-
-@dataclass(slots=True)
-class Tally:
-    """One kind of entry in one tier."""
-
-    size_bytes: int = 0
-    resident: int = 0
-    hits: int = 0
-    misses: int = 0
-    evictions: int = 0
-    bytes_by_model: Counter[int] = field(default_factory=Counter)
-
-
-@dataclass(slots=True)
-class Ledger:
-    """One tier's accounts."""
-
-    capacity_bytes: int
-    pinned_bytes: int = 0
-    adapters: Tally = field(default_factory=Tally)
-    blocks: Tally = field(default_factory=Tally)
-
-    @property
-    def free_bytes(self) -> int:
-        return self.capacity_bytes - self.adapters.size_bytes - self.blocks.size_bytes
-
-    @property
-    def reclaimable_bytes(self) -> int:
-        return self.capacity_bytes - self.pinned_bytes
-
-    def tally(self, entry: Entry) -> Tally:
-        return self.adapters if entry.is_adapter else self.blocks
-
-    def charge(self, entry: Entry) -> None:
-        tally = self.tally(entry)
-        tally.size_bytes += entry.size_bytes
-        tally.bytes_by_model[entry.model_index] += entry.size_bytes
-        tally.resident += 1
-
-    def refund(self, entry: Entry) -> None:
-        tally = self.tally(entry)
-        tally.size_bytes -= entry.size_bytes
-        tally.bytes_by_model[entry.model_index] -= entry.size_bytes
-        tally.resident -= 1
-
-
-class Lru:
-    """Entries from the least to the most recently added, and their bytes."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Entry, None] = OrderedDict()
-        self.size_bytes = 0
-
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(self._entries)
-
-    def oldest(self) -> Entry:
-        return next(iter(self._entries))
-
-    def add(self, entry: Entry) -> None:
-        self._entries[entry] = None
-        self.size_bytes += entry.size_bytes
-
-    def discard(self, entry: Entry) -> None:
-        if entry in self._entries:
-            del self._entries[entry]
-            self.size_bytes -= entry.size_bytes

@@ -1,7 +1,8 @@
 """The host tier. No kernel reads it, so an entry is any list of extents and nothing ever moves."""
 
-from kv.entry import Entry, Ledger, Lru
+from kv.entry import Entry
 from kv.holes import Holes
+from kv.ledger import Ledger, Lru
 
 
 class HostTier:

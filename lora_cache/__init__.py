@@ -19,8 +19,8 @@ from lora_cache.messages import Adapter, Bottleneck, CacheStats, Completion, Fin
 from lora_cache.security import Tls
 
 if TYPE_CHECKING:
-    from lora_cache.async_client import AsyncClient
-    from lora_cache.client import Client
+    from lora_cache.client.asynchronous import AsyncClient
+    from lora_cache.client.blocking import Client
     from lora_cache.engine.engine import Engine
 
 __all__ = [
@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 # Imported on first use: a client must not pay for torch, nor an engine for gRPC.
-_LAZY_MODULES = {"AsyncClient": "async_client", "Client": "client", "Engine": "engine.engine"}
+_LAZY_MODULES = {"AsyncClient": "client.asynchronous", "Client": "client.blocking", "Engine": "engine.engine"}
 
 if not TYPE_CHECKING:
 

@@ -26,9 +26,9 @@ with atheris.instrument_imports(include=["lora_cache"]):
     from lora_cache.models.checkpoint import Checkpoint
     from lora_cache.models.families import FAMILIES, spec_from_config
     from lora_cache.models.json_file import parse_object
-    from lora_cache.sizes import parse_size
+    from lora_cache.units import parse_size
 
-from tests.tiny import FAMILY_CONFIGS, make_adapter, make_model
+from tests.support.tiny import FAMILY_CONFIGS, make_adapter, make_model
 
 ODD_VALUES = 'null true false 0 -1 1 3 0.5 1e308 1e-320 1e999 NaN 4294967296 [] {} [0] [[]] [null] "" "\\ud800"'
 TOKENS = re.compile(rb'"[^"]*"|[-\w.]+')

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.security import Tls
 from server.context import ServerContext
-from server.grpc_front import DEFAULT_MAX_MESSAGE_BYTES, GrpcFront, join_address
+from server.grpc.front import DEFAULT_MAX_MESSAGE_BYTES, GrpcFront, join_address
 
 if TYPE_CHECKING:
     from lora_cache import Engine

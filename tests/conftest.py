@@ -16,7 +16,7 @@ def without_the_users_variables():
 @pytest.fixture(scope="session")
 def long_model(tmp_path_factory):
     """A tiny Llama with so many positions that a request can outlast any test."""
-    from tests.tiny import make_model
+    from tests.support.tiny import make_model
 
     return make_model(tmp_path_factory.mktemp("long-model"), max_position_embeddings=100_000)
 
@@ -24,14 +24,14 @@ def long_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter_folders(long_model, tmp_path_factory):
     """Four rank-8 adapters of `long_model`, equal in size and different in values."""
-    from tests.tiny import make_adapter
+    from tests.support.tiny import make_adapter
 
     return [make_adapter(tmp_path_factory.mktemp("adapter"), long_model, seed) for seed in range(4)]
 
 
 @pytest.fixture(scope="session")
 def shared_server(long_model):
-    from tests.serving import serving
+    from tests.support.serving import serving
 
     with serving(long_model) as server:
         yield server
@@ -40,7 +40,7 @@ def shared_server(long_model):
 @pytest.fixture
 def server(shared_server):
     """A roomy server of `long_model`, with no adapters. See `serving` for its fields."""
-    from tests.serving import left_clean
+    from tests.support.serving import left_clean
 
     with left_clean(shared_server):
         yield shared_server

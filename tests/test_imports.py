@@ -3,11 +3,11 @@
 import ast
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support.paths import ROOT
+
 FORBIDDEN = {
     "kv": {"lora_cache", "server", "tests", "torch", "grpc", "time"},
     "lora_cache": {"server", "tests", "ray"},
@@ -39,7 +39,7 @@ def test_imports_point_one_way(package):
 def test_the_clients_import_no_torch_even_to_upload():
     loaded = loaded_packages(
         "from lora_cache import AsyncClient, Client\n"
-        "from lora_cache.client_common import open_upload\n"
+        "from lora_cache.client.common import open_upload\n"
         "with open_upload('server/demo_adapters/json', 1, '', False, '') as messages: assert len(list(messages)) == 2"
     )
     assert "grpc" in loaded
@@ -50,7 +50,7 @@ def test_a_single_server_imports_no_ray(long_model):
     """With every route loaded, and a request answered."""
     loaded = loaded_packages(
         "import server.cli, server.http.app\n"
-        "from tests.serving import exactly, serving\n"
+        "from tests.support.serving import exactly, serving\n"
         f"with serving({str(long_model)!r}, kernels='reference') as server:\n"
         "    assert server.client.generate('Hi', sampling=exactly(1)).token_ids"
     )

@@ -1,11 +1,11 @@
 """docs/api.md says of every name that a user can reach whether it is a promise."""
 
 import re
-from pathlib import Path
 
 import lora_cache
+from tests.support.paths import ROOT
 
-PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
+PAGE = (ROOT / "docs/api.md").read_text()
 NOT_PROMISED = re.search(r"for the server's own use:(.*?);", PAGE, re.DOTALL)[1]
 
 

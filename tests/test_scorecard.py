@@ -8,7 +8,7 @@ from benchmarks.hardware import Hardware
 from benchmarks.scorecard import BOUND, LIMIT, LLAMA, OURS, draw_chart, print_ratios
 from lora_cache.models.checkpoint import read_spec
 from server.bench.workloads import BATCH_WORKLOADS, Load, batch_adapters
-from tests.test_plan import CONFIGS
+from tests.server.commands.test_plan import CONFIGS
 
 
 def test_the_limit_of_a_known_machine(tmp_path):

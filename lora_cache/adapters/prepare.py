@@ -22,9 +22,9 @@ from lora_cache.adapters.tensorrt_format import read_tensorrt
 from lora_cache.adapters.weights import ModuleWeights
 from lora_cache.errors import ResourceExhaustedError
 from lora_cache.models.checkpoint import Checkpoint
+from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec
 from lora_cache.models.tensor_file import open_tensors
-from lora_cache.sharding import shard_spec
 
 MAX_IN_MEMORY_BYTES = 128 << 20  # a larger image waits in a temporary file
 

@@ -1,15 +1,16 @@
 """Cuts an adapter's image into the images of its shards, one for each device."""
 
 import io
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_cache.adapters.layout import ABSENT, Layout
+from lora_cache.adapters.layout import ABSENT, BIAS_OFFSET, GAIN_OFFSET, RANK, Layout
+from lora_cache.models.sharding import shard_spec, workable_device_counts
 from lora_cache.models.spec import ModelSpec
-from lora_cache.sharding import shard_spec
 
 # The columns of a table of runs: ranges of the whole image that, end to end, are a shard's.
 _START, _SIZE, _ZEROED = range(3)
@@ -66,3 +67,18 @@ def _runs(layout: Layout, shard: ModelSpec) -> NDArray[np.int64]:
     for piece, piece_start in zip(pieces, accumulate(layout.piece_values, initial=0), strict=False):
         piece[:, _START] += piece_start
     return np.concatenate(pieces)
+
+
+def values_by_devices(spec: ModelSpec, layout: Layout) -> dict[int, int]:
+    """An adapter's values on each device, for each number of devices that works. The layout may be of any shard."""
+    ranks, vectors = layout.modules[:, RANK], (layout.modules[:, [GAIN_OFFSET, BIAS_OFFSET]] != ABSENT).sum(axis=1)
+    return {
+        devices: int(ranks @ (inputs + outputs) + vectors @ outputs)
+        for devices, (inputs, outputs) in _sides_by_devices(spec).items()
+    }
+
+
+@lru_cache(maxsize=16)
+def _sides_by_devices(spec: ModelSpec) -> dict[int, NDArray[np.int64]]:
+    shards = {devices: shard_spec(spec, devices) for devices in workable_device_counts(spec)}
+    return {n: np.array([(each.inputs, each.outputs) for each in shard.targets]).T for n, shard in shards.items()}

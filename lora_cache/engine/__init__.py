@@ -1,1 +1,1 @@
-"""The step loop and all that it owns."""
+"""`Engine`, the loop that runs its steps, and the requests under way."""

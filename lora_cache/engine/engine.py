@@ -14,27 +14,28 @@ from kv.pool import Pool
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
-from lora_cache.engine.catalog import Catalog
-from lora_cache.engine.changes import Changes
-from lora_cache.engine.checks import check_integer, check_salt, check_sampling, check_text, prompt_token_ids
-from lora_cache.engine.executor import start_executor
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.leases import Weights
+from lora_cache.catalog.stored_catalog import StoredCatalog
+from lora_cache.engine.admin.changes import Changes
+from lora_cache.engine.admin.shared_changes import SharedChanges
+from lora_cache.engine.admin.stored_changes import StoredChanges
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
-from lora_cache.engine.leases import Weights
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
-from lora_cache.engine.scheduler import Scheduler
-from lora_cache.engine.shared_changes import SharedChanges
-from lora_cache.engine.stored_catalog import StoredCatalog
-from lora_cache.engine.stored_changes import StoredChanges
+from lora_cache.engine.prompts import prompt_token_ids
 from lora_cache.engine.timings import Activity, Timings
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
+from lora_cache.executor.start import start_executor
+from lora_cache.memory_plan import check_available, describe, plan_memory
 from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, Tier, deadline_seconds
 from lora_cache.models.checkpoint import Checkpoint, model_names
+from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.settings import Settings
-from lora_cache.sizing import check_available, describe, plan_memory
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
+from lora_cache.validation import check_integer, check_salt, check_sampling, check_text
 
 logger = logging.getLogger("lora_cache")
 adapter_logger = logger.getChild("adapters")

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from lora_cache.engine.detokenizer import Detokenizer, StopStrings
 from lora_cache.engine.generation import Generation
-from lora_cache.engine.plan import ScheduledModel
-from lora_cache.engine.sampling import Choice, SamplingState
-from lora_cache.engine.scheduler import Request
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Completion, FinishReason, Sampling, Usage
+from lora_cache.models.detokenizer import Detokenizer, StopStrings
+from lora_cache.sampling.state import SamplingState
+from lora_cache.scheduler.scheduler import Request
+from lora_cache.step.plan import ScheduledModel
+from lora_cache.step.result import Choice
 
 
 @dataclass(eq=False, kw_only=True)

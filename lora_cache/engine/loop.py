@@ -10,14 +10,14 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from kv.transfers import Copy
-from lora_cache.engine.executor import Executor
 from lora_cache.engine.generation import Outbox
 from lora_cache.engine.job import Job
-from lora_cache.engine.scheduler import Scheduler
 from lora_cache.engine.timings import Timings
 from lora_cache.errors import DeadlineExceededError, LoraCacheError, RequestCancelledError, UnavailableError
-from lora_cache.kernels.batch import build_batch
+from lora_cache.executor.local import Executor
 from lora_cache.messages import Completion
+from lora_cache.scheduler.scheduler import Scheduler
+from lora_cache.step.batch import build_batch
 
 T = TypeVar("T")
 

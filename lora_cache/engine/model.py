@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_adapter
-from lora_cache.engine.plan import ScheduledModel
-from lora_cache.engine.tokenizer import Tokenizer
-from lora_cache.kernels.limits import BLOCK_TOKENS
+from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.sizing import MemoryPlan
+from lora_cache.models.tokenizer import Tokenizer
+from lora_cache.step.limits import BLOCK_TOKENS
+from lora_cache.step.plan import ScheduledModel
 
 
 class ServedModel(ScheduledModel):

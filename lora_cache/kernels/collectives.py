@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_cache.kernels.batch import Batch
-from lora_cache.kernels.limits import BatchLimits
 from lora_cache.models.spec import ModelSpec, Shard
+from lora_cache.step.batch import Batch
+from lora_cache.step.limits import BatchLimits
 
 # Replaces float32 rows with their sum over the devices. Every device must make the same calls, with the same shapes.
 AllReduce = Callable[[Tensor], None]

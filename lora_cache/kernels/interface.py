@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from lora_cache.kernels.batch import Batch
 from lora_cache.kernels.collectives import AllReduce
-from lora_cache.kernels.limits import BatchLimits
 from lora_cache.models.spec import ModelSpec, NormSpec, RopeSpec
+from lora_cache.step.batch import Batch
+from lora_cache.step.limits import BatchLimits
 
 # A back end's own handle on activations: a row for each token of the batch, or for each sampled one.
 RowsT = TypeVar("RowsT")

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from lora_cache.adapters.layout import ABSENT
-from lora_cache.kernels.batch import Batch, Table
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
-from lora_cache.kernels.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.step.batch import Batch, Table
+from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 
 KEYS, VALUES = range(2)
 

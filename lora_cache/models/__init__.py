@@ -1,1 +1,1 @@
-"""Base models: a short file for each family, and one decoder that runs them all."""
+"""Base models: a short file for each family, their checkpoints and their tokenizers. There are no kernels here."""

@@ -1,7 +1,7 @@
 """A base model's files, from a folder or the hub."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models import hub
-from lora_cache.models.decoder import ReadTensor
 from lora_cache.models.families import name_in_spec, spec_from_config
 from lora_cache.models.json_file import Fields, quoted, read_object
 from lora_cache.models.spec import Cut, ModelSpec
@@ -47,6 +46,10 @@ def model_names(given: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
     if len(set(names)) < len(names):
         raise InvalidArgumentError(f"the model {max(names, key=names.count)!r} is given twice")
     return names
+
+
+# Gives the checkpoint's tensor of this name and shape, on the CPU and in the serving dtype.
+ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 
 
 class Checkpoint:

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from lora_cache.client import Client
+from lora_cache.client.blocking import Client
 from lora_cache.errors import NotFoundError, ResourceExhaustedError
+from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec, Module
-from lora_cache.sharding import shard_spec
-from lora_cache.sizes import format_bytes
+from lora_cache.units import format_bytes
 
 # Float16 bits: a random sign and a magnitude from 1/64 to 1/32 that bfloat16 holds too. Ten times faster than normals.
 _RANDOM_BITS, _EXPONENT_BITS = 0x8380, 0x2400

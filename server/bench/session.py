@@ -9,7 +9,7 @@ from rich import box
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from lora_cache.client import Client
+from lora_cache.client.blocking import Client
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
 from server.bench.adapters import uploaded_adapters
 from server.bench.driver import Summary, drive, summarise, warm_up

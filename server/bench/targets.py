@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
-from lora_cache.client import Client
+from lora_cache.client.blocking import Client
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableError
 from lora_cache.messages import Sampling, Tier
 from server.bench.workloads import Request

@@ -10,8 +10,9 @@ from typer import Argument, Exit, Option
 
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableError
 from lora_cache.messages import Adapter, Tier
-from lora_cache.sizes import format_bytes
-from server.commands.options import AsJson, BaseModel, Connect, find_task_id, parse_task_id, with_client
+from lora_cache.units import format_bytes
+from lora_cache.validation import parse_task_id
+from server.commands.options import AsJson, BaseModel, Connect, find_task_id, with_client
 from server.terminal import console, one_line, print_error, print_warning
 
 if TYPE_CHECKING:

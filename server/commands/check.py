@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.sizes import format_exact
+from lora_cache.units import format_exact
 from server.commands.options import AsJson
 from server.terminal import one_line, print_error, print_warning
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import lora_cache
 from lora_cache.messages import Adapter, CacheStats, Completion
 from lora_cache.settings import Settings
-from lora_cache.sizes import MIB, format_bytes
+from lora_cache.units import MIB, format_bytes
 from server.commands.options import DEFAULT_HOST, with_settings
 from server.logs import log_to_stderr
 from server.terminal import console, printable

@@ -14,6 +14,7 @@ import lora_cache
 from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.security import Tls, check_key
 from lora_cache.settings import Settings
+from lora_cache.validation import parse_task_id
 
 if TYPE_CHECKING:
     from lora_cache import Client
@@ -126,11 +127,6 @@ with_client = flags_of(connect=_connect)
 with_settings = flags_of(
     settings=_with_parameters(lambda **flags: Settings(**flags), list(map(_flag_for, dataclasses.fields(Settings))))
 )
-
-
-def parse_task_id(text: str) -> int | None:
-    """The task id that text of digits stands for. Anything else is a name."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 100 else None
 
 
 def find_task_id(client: "Client", id_or_name: str) -> int:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.settings import Settings
-from lora_cache.sizes import GIB, parse_size
+from lora_cache.units import GIB, parse_size
 from server.commands.options import AsJson, with_settings
 from server.terminal import console, one_line, print_warning
 
@@ -45,17 +45,17 @@ def plan(
     if total_bytes == 0:
         raise InvalidArgumentError("--device-size must be more than 0.")
 
-    from lora_cache import sizing
+    from lora_cache import memory_plan
     from lora_cache.models.checkpoint import Checkpoint, model_names, read_spec
-    from server import planning
+    from server.commands import planning
 
     specs = {name: read_spec(name) for name in model_names(models)}
-    memory = sizing.plan_memory(specs, settings, device_total_bytes=total_bytes)
+    memory = memory_plan.plan_memory(specs, settings, device_total_bytes=total_bytes)
     warnings = list(memory.warnings)
     try:
         # No device is ever wholly free, so a suggested size leaves more than the least that a server asks for.
-        room_bytes = (total_bytes or sizing.total_memory_bytes(memory.device)) - sizing.RUNTIME_BYTES
-        sizing.check_fits(memory, room_bytes, slack_bytes=GIB - sizing.RUNTIME_BYTES)
+        room_bytes = (total_bytes or memory_plan.total_memory_bytes(memory.device)) - memory_plan.RUNTIME_BYTES
+        memory_plan.check_fits(memory, room_bytes, slack_bytes=GIB - memory_plan.RUNTIME_BYTES)
     except InvalidArgumentError as error:
         if total_bytes:
             raise

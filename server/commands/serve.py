@@ -14,7 +14,8 @@ from typer import Argument, BadParameter, Exit, Option
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, LoraCacheError
 from lora_cache.security import Tls
 from lora_cache.settings import Settings
-from lora_cache.sizes import parse_size
+from lora_cache.units import parse_size
+from lora_cache.validation import parse_task_id
 from server.access import Access
 from server.commands.options import (
     DEFAULT_HOST,
@@ -22,7 +23,6 @@ from server.commands.options import (
     flags_of,
     folder_option,
     key_option,
-    parse_task_id,
     pem_option,
     with_settings,
 )

@@ -25,7 +25,7 @@ def stats(
     from rich.console import Group
     from rich.live import Live
 
-    from server.stats_view import stats_view
+    from server.commands.stats_view import stats_view
 
     output = console()
     with connect() as client:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from starlette.requests import Request
 
 from lora_cache.errors import DeadlineExceededError
-from lora_cache.sizes import format_bytes
+from lora_cache.units import format_bytes
+from lora_cache.validation import parse_task_id
 from lora_cache.wire import MAX_REQUEST_BYTES
-from server.commands.options import parse_task_id
 from server.http.replies import BadRequestError, to_json
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from lora_cache.adapters.config import CONFIG_FILE, MAX_CONFIG_BYTES
 from lora_cache.adapters.sources import SAFETENSORS_FILE, AdapterFiles
 from lora_cache.errors import AlreadyExistsError, DeadlineExceededError, NotFoundError, PermissionDeniedError
 from lora_cache.messages import Adapter
-from server.commands.options import parse_task_id
+from lora_cache.validation import parse_task_id
 from server.context import ServerContext
 from server.http.parameters import BODY_SECONDS, REQUIRED, Parameters
 from server.http.replies import BadRequestError

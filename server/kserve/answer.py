@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
-from lora_cache.engine.detokenizer import Detokenizer
 from lora_cache.errors import NotFoundError, RequestCancelledError
 from lora_cache.messages import Completion, FinishReason
+from lora_cache.models.detokenizer import Detokenizer
 from server.kserve import kserve_pb2 as pb
 from server.kserve.request import Request
 from server.kserve.tensors import add_output

@@ -13,7 +13,7 @@ from server.kserve.tensors import Array
 
 if TYPE_CHECKING:
     from lora_cache import Engine
-    from lora_cache.engine.tokenizer import Tokenizer
+    from lora_cache.models.tokenizer import Tokenizer
 
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.sizes import format_bytes
+from lora_cache.units import format_bytes
 from lora_cache.wire import MAX_REQUEST_BYTES
 from server.kserve import kserve_pb2 as pb
 

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.settings import Settings
-from lora_cache.sizes import parse_size
+from lora_cache.units import parse_size
 from server.commands.options import DEFAULT_HOST, DEFAULT_PORT
 from server.fronts import is_only_loopback
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lora_cache.models.checkpoint import Checkpoint
-from tests.tiny import make_adapter, make_model
+from tests.support.tiny import make_adapter, make_model
 
 
 @pytest.fixture(scope="package")

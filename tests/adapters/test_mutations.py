@@ -12,7 +12,7 @@ from lora_cache.adapters.files import tensorrt_files
 from lora_cache.adapters.sources import AdapterFiles
 from lora_cache.errors import InvalidArgumentError
 from tests.adapters.forms import CONFIG, WEIGHTS, image, load
-from tests.json_values import JSON_VALUES
+from tests.support.json_values import JSON_VALUES
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 

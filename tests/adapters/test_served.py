@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.adapters.forms import CONFIG, describe, load
-from tests.parity import PROMPT, assert_equal_to_peft, small_engine
-from tests.tiny import make_adapter, make_model
+from tests.support.parity import PROMPT, assert_equal_to_peft, small_engine
+from tests.support.tiny import make_adapter, make_model
 
 ENDS = ["embed_tokens", "lm_head"]
 FEATURES = {

@@ -17,8 +17,8 @@ from lora_cache.adapters.sources import find_adapters, open_source
 from lora_cache.errors import InvalidArgumentError
 from server.cli import main
 from tests.adapters.forms import CONFIG, WEIGHTS, describe, digest, load
-from tests.fake_hub import REPOSITORY, fake_hub
-from tests.tiny import load_model, make_peft_model
+from tests.support.fake_hub import REPOSITORY, fake_hub
+from tests.support.tiny import load_model, make_peft_model
 
 
 def as_pickle(adapter, folder, **options):

@@ -17,7 +17,7 @@ from lora_cache.errors import ResourceExhaustedError
 from lora_cache.models import tensor_file
 from lora_cache.models.checkpoint import Checkpoint
 from tests.adapters.forms import CONFIG, WEIGHTS, describe, digest, image
-from tests.tiny import make_adapter
+from tests.support.tiny import make_adapter
 
 
 def test_block_sizes_change_nothing(base, checkpoint, dora, tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ from lora_cache.adapters.files import tensorrt_files
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import Checkpoint
 from tests.adapters.forms import digest, load
-from tests.parity import assert_equal_to_peft, small_engine
-from tests.tiny import make_adapter, make_model
+from tests.support.parity import assert_equal_to_peft, small_engine
+from tests.support.tiny import make_adapter, make_model
 
 MODULE_IDS = {"q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "gate_proj": 5, "down_proj": 6, "up_proj": 7}
 MODULE_IDS |= {"qkv_proj": 0, "gate_up_proj": 18, "c_attn": 0, "attn.c_proj": 4, "c_fc": 5, "mlp.c_proj": 6}

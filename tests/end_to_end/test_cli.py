@@ -14,7 +14,7 @@ import typer
 
 from lora_cache import Client, Sampling, Tier, UnavailableError
 from server import cli
-from tests.serving import COMMAND, ENDLESS, serve_process
+from tests.support.serving import COMMAND, ENDLESS, serve_process
 
 
 @pytest.fixture

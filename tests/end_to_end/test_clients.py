@@ -21,7 +21,7 @@ from lora_cache import (
     UnavailableError,
     wire,
 )
-from tests.serving import ENDLESS, assert_drains, exactly, wait_for_requests
+from tests.support.serving import ENDLESS, assert_drains, exactly, wait_for_requests
 
 
 class Blocking:

@@ -19,8 +19,8 @@ from lora_cache import (
     ResourceExhaustedError,
     Tier,
 )
-from tests.serving import ENDLESS, assert_drains, exactly, left_clean, serving, wait_for_requests, wait_until
-from tests.tiny import load_model, make_adapter, make_model, peft_greedy
+from tests.support.serving import ENDLESS, assert_drains, exactly, left_clean, serving, wait_for_requests, wait_until
+from tests.support.tiny import load_model, make_adapter, make_model, peft_greedy
 
 RANK_BYTES = 2 * (128 + 96 + 96 + 128 + 3 * 160) * 4  # of an all-linear adapter of the tiny model, for each rank
 SIZE = 8 * RANK_BYTES

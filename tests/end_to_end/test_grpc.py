@@ -20,8 +20,8 @@ from lora_cache import (
 )
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.fronts import Fronts
-from server.grpc_front import SERVICE_NAME
-from tests.serving import ENDLESS, assert_drains, exactly, open_channel
+from server.grpc.front import SERVICE_NAME
+from tests.support.serving import ENDLESS, assert_drains, exactly, open_channel
 
 Health = health_pb2.HealthCheckResponse
 

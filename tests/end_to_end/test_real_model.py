@@ -6,8 +6,8 @@ import subprocess
 import pytest
 from transformers import AutoTokenizer
 
-from tests.serving import COMMAND, ENDLESS, REAL_MODEL, exactly, serving, wait_for_requests
-from tests.tiny import make_adapter, peft_greedy
+from tests.support.serving import COMMAND, ENDLESS, REAL_MODEL, exactly, serving, wait_for_requests
+from tests.support.tiny import make_adapter, peft_greedy
 
 TOKENS = 8
 CHAT = [{"role": "user", "content": "Explain in one sentence why the sea is salty."}]

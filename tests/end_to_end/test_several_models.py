@@ -9,11 +9,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lora_cache import AlreadyExistsError, Client, Engine, InvalidArgumentError, NotFoundError, Tier
 from server import cli
-from tests.http.clients import form_of, openai_client, web_client
-from tests.kserve.calls import connect, text_inputs, text_of
-from tests.parity import PROMPT, TOLERANCE, small_engine
-from tests.serving import REAL_MODEL, assert_drains, exactly, left_clean, serve_process, serving
-from tests.tiny import make_adapter, make_model, peft_greedy
+from tests.server.http.clients import form_of, openai_client, web_client
+from tests.server.kserve.calls import connect, text_inputs, text_of
+from tests.support.parity import PROMPT, TOLERANCE, small_engine
+from tests.support.serving import REAL_MODEL, assert_drains, exactly, left_clean, serve_process, serving
+from tests.support.tiny import make_adapter, make_model, peft_greedy
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ import pytest
 
 from lora_cache import ResourceExhaustedError
 from lora_cache.v1 import lora_cache_pb2 as pb
-from tests.serving import open_files, serving, wait_until
-from tests.tiny import make_model
+from tests.support.serving import open_files, serving, wait_until
+from tests.support.tiny import make_model
 
 
 @pytest.fixture

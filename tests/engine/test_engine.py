@@ -27,9 +27,9 @@ from lora_cache import (
     UnavailableError,
 )
 from lora_cache.adapters.prepare import PreparedAdapter
-from lora_cache.engine.executor import Executor
 from lora_cache.engine.loop import Loop
-from tests.tiny import EOS, VOCABULARY, peft_greedy
+from lora_cache.executor.local import Executor
+from tests.support.tiny import EOS, VOCABULARY, peft_greedy
 
 SMALL = {"device_cache": "64MiB", "host_cache": "8MiB"}
 ENDLESS = Sampling(max_tokens=90_000, ignore_eos=True)

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-import tests.triton.device  # noqa: F401
+import tests.support.triton_rig  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

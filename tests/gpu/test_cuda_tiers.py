@@ -3,15 +3,15 @@
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 from kv.transfers import Copy, Run, Transfers
 from lora_cache import InvalidArgumentError
-from lora_cache.engine.cuda_tiers import CudaTiers
-from lora_cache.engine.tiers import RamTiers
+from lora_cache.executor.cuda_tiers import CudaTiers
+from lora_cache.executor.tiers import RamTiers
+from tests.support.paths import ROOT
 
 SIZE = (48 << 20) + 6  # no whole number of pages
 BUSY_CYCLES = 10**9  # over a third of a second on any GPU
@@ -65,13 +65,13 @@ import torch
 
 from kv.transfers import Copy, Run, Transfers
 from lora_cache import Sampling
-from lora_cache.engine.cuda_tiers import CudaTiers
-from lora_cache.engine.device_sampling import sample_on_device
-from lora_cache.engine.sampling import SamplingState
-from lora_cache.kernels.batch import build_batch
-from lora_cache.models.decoder import Decoder
-from tests.kernel_cases import LIMITS, SPECS, Request, Workload, random_weights
-from tests.triton.device import TritonKernels
+from lora_cache.executor.cuda_tiers import CudaTiers
+from lora_cache.sampling.device import sample_on_device
+from lora_cache.sampling.state import SamplingState
+from lora_cache.step.batch import build_batch
+from lora_cache.executor.decoder import Decoder
+from tests.support.kernel_cases import LIMITS, SPECS, Request, Workload, random_weights
+from tests.support.triton_rig import TritonKernels
 
 spec, dtype = SPECS["plain"], torch.float32
 tiers = CudaTiers(1 << 20, 1 << 20, torch.device("cuda", 1))
@@ -94,4 +94,4 @@ assert not torch._C._cuda_hasPrimaryContext(0)
 def test_only_the_given_gpu_gets_a_context():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    subprocess.run([sys.executable, "-c", ON_THE_SECOND_GPU], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-c", ON_THE_SECOND_GPU], cwd=ROOT, check=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lora_cache import Sampling
-from tests.parity import PROMPT, TOLERANCE, small_engine
-from tests.tiny import make_adapter, make_model, peft_greedy
+from tests.support.parity import PROMPT, TOLERANCE, small_engine
+from tests.support.tiny import make_adapter, make_model, peft_greedy
 
 TOKENS = 12
 

@@ -6,13 +6,21 @@ import pytest
 import torch
 
 from lora_cache import Sampling
-from lora_cache.engine.device_sampling import queue_choices
-from lora_cache.engine.sampling import SamplingState
-from lora_cache.kernels.batch import build_batch
-from lora_cache.kernels.limits import BatchLimits
-from lora_cache.models.decoder import Decoder
-from tests.kernel_cases import LLAMA_3_8B, QWEN_2_5_0_5B, RandomAdapter, Request, Workload, plain_layout, varied_layout
-from tests.triton.device import TritonKernels, triton_rig
+from lora_cache.executor.decoder import Decoder
+from lora_cache.sampling.device import queue_choices
+from lora_cache.sampling.state import SamplingState
+from lora_cache.step.batch import build_batch
+from lora_cache.step.limits import BatchLimits
+from tests.support.kernel_cases import (
+    LLAMA_3_8B,
+    QWEN_2_5_0_5B,
+    RandomAdapter,
+    Request,
+    Workload,
+    plain_layout,
+    varied_layout,
+)
+from tests.support.triton_rig import TritonKernels, triton_rig
 
 LIMITS = BatchLimits(max_batch_size=32, max_batch_tokens=700, max_model_len=2048)
 MODELS = {"llama-3-8b": (LLAMA_3_8B, torch.bfloat16), "qwen2.5-0.5b": (QWEN_2_5_0_5B, torch.float16)}

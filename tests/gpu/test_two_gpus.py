@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lora_cache import LoraCacheError, Sampling
-from tests.parallel.models import make_case
-from tests.parity import PROMPT, small_engine
+from tests.executor.parallel.models import make_case
+from tests.support.parity import PROMPT, small_engine
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 

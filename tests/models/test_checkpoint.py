@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import Checkpoint, read_spec
-from tests.fake_hub import REPOSITORY, fake_hub
-from tests.tiny import load_model, make_model
+from tests.support.fake_hub import REPOSITORY, fake_hub
+from tests.support.tiny import load_model, make_model
 
 WEIGHTS = "model.safetensors"
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"

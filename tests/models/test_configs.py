@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import read_spec
 from lora_cache.models.families import FAMILIES, spec_from_config
-from tests.json_values import JSON_VALUES
-from tests.tiny import FAMILY_CONFIGS
+from tests.support.json_values import JSON_VALUES
+from tests.support.tiny import FAMILY_CONFIGS
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

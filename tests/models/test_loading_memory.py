@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from tests.serving import REAL_MODEL
+from tests.support.serving import REAL_MODEL
 
 MEASURE_PEAK = """
 import re, sys, torch
 from lora_cache.kernels.cpu.backend import CpuKernels
-from lora_cache.kernels.limits import BatchLimits
+from lora_cache.step.limits import BatchLimits
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.models.decoder import Decoder
+from lora_cache.executor.decoder import Decoder
 
 def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
-from tests.parity import assert_equal_to_peft, small_engine
-from tests.tiny import FAMILY_CONFIGS, load_model, make_adapter, make_model
+from tests.support.parity import assert_equal_to_peft, small_engine
+from tests.support.tiny import FAMILY_CONFIGS, load_model, make_adapter, make_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from tests.store.rig import open_engine, outputs_of
-from tests.tiny import make_adapter, make_model
+from tests.support.tiny import make_adapter, make_model
 
 
 @pytest.fixture(scope="session")

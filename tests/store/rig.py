@@ -7,9 +7,9 @@ import pytest
 
 from lora_cache import Engine
 from lora_cache.store.store import Store
-from tests.parity import TOLERANCE
-from tests.serving import exactly
-from tests.tiny import peft_greedy
+from tests.support.parity import TOLERANCE
+from tests.support.serving import exactly
+from tests.support.tiny import peft_greedy
 
 PROMPT, TOKENS = [5, 80, 33, 190, 7], 3
 ADAPTER_BYTES = 4 * 8 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 96))  # float32, rank 8, one layer

@@ -14,10 +14,10 @@ from functools import partial
 import pytest
 
 from lora_cache import Client, Tier, UnavailableError
-from lora_cache.engine.catalog import FIRST_PICKED_ID
-from tests.serving import wait_until
+from lora_cache.catalog.catalog import FIRST_PICKED_ID
 from tests.store import victim
 from tests.store.rig import ADAPTER_BYTES, answer, open_engine, served, stored_now, weights_folders
+from tests.support.serving import wait_until
 
 KILLS = int(os.environ.get("STORE_KILLS", "6"))
 MOST_ADAPTERS, MOST_PINS, NAMES = 5, 2, ["", "", "a", "b", "c"]

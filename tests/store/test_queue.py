@@ -15,12 +15,12 @@ from lora_cache import (
     Tier,
     UnavailableError,
 )
-from lora_cache.engine.host_queue import MAX_OVERTAKES
 from lora_cache.messages import Bottleneck
+from lora_cache.scheduler.disk_queue import MAX_OVERTAKES
 from lora_cache.store.store import Store
-from tests.serving import ENDLESS, assert_drains, exactly, fronts_of, wait_for_requests, wait_until
 from tests.store.rig import PROMPT, answer, ask, output, served, stored_now, weights_folders
-from tests.tiny import make_adapter
+from tests.support.serving import ENDLESS, assert_drains, exactly, fronts_of, wait_for_requests, wait_until
+from tests.support.tiny import make_adapter
 
 
 @pytest.fixture

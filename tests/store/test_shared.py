@@ -17,12 +17,11 @@ import pytest
 
 from lora_cache import AlreadyExistsError, InvalidArgumentError, LoraCacheError, NotFoundError, Tier, UnavailableError
 from lora_cache.adapters.sources import open_source
-from lora_cache.engine import shared_changes
-from lora_cache.engine.catalog import FIRST_PICKED_ID
+from lora_cache.catalog.catalog import FIRST_PICKED_ID
+from lora_cache.engine.admin import shared_changes
 from lora_cache.store import change_log, files
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
-from tests.serving import exactly, fronts_of, wait_until
 from tests.store.rig import (
     PROMPT,
     TOKENS,
@@ -37,7 +36,8 @@ from tests.store.rig import (
 )
 from tests.store.test_power_loss import changes
 from tests.store.test_version_1 import KEPT
-from tests.tiny import make_adapter, make_model
+from tests.support.serving import exactly, fronts_of, wait_until
+from tests.support.tiny import make_adapter, make_model
 
 STATED_SECONDS = 1  # in docs/store.md
 

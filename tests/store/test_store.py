@@ -19,11 +19,10 @@ from lora_cache import (
     ResourceExhaustedError,
     Tier,
 )
-from lora_cache.engine.catalog import FIRST_PICKED_ID
+from lora_cache.catalog.catalog import FIRST_PICKED_ID
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.store.record import model_fingerprint
 from lora_cache.store.store import MARKER, Store
-from tests.serving import wait_until
 from tests.store.rig import (
     ADAPTER_BYTES,
     answer,
@@ -35,7 +34,8 @@ from tests.store.rig import (
     stored_now,
     weights_folders,
 )
-from tests.tiny import load_model, make_adapter, make_model
+from tests.support.serving import wait_until
+from tests.support.tiny import load_model, make_adapter, make_model
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 

@@ -15,10 +15,10 @@ from safetensors.numpy import load_file
 from lora_cache import NotFoundError
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.store.record import model_fingerprint
-from tests.parity import TOLERANCE
-from tests.serving import exactly
 from tests.store.rig import open_engine
-from tests.tiny import FAMILY_CONFIGS, make_model
+from tests.support.parity import TOLERANCE
+from tests.support.serving import exactly
+from tests.support.tiny import FAMILY_CONFIGS, make_model
 
 KEPT = Path(__file__).with_name("version_1")
 

@@ -6,13 +6,13 @@ that both products run along rows. The softmax is online, over chunks that start
 
 import numpy as np
 
-from lora_cache.kernels.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, SPAN_COLUMNS
 from lora_cache.kernels.cpu.primitives import Pointer, address_of, f32, floats, integers, kernel
 from lora_cache.kernels.cpu.records import Record
 from lora_cache.kernels.cpu.sgmv import multiply_strips
 from lora_cache.kernels.cpu.tiles import STRIP_COLUMNS, TILE_ROWS, WIDE, WIDE_ROWS, multiply_blocks
 from lora_cache.kernels.cpu.vectors import LANES, exp, weigh_scores
-from lora_cache.kernels.limits import BLOCK_TOKENS
+from lora_cache.step.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, SPAN_COLUMNS
+from lora_cache.step.limits import BLOCK_TOKENS
 
 _CHUNK = 256
 _TASK_QUERIES = 48

@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_cache.engine.tiers import allocate_ram
-from lora_cache.kernels.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, Batch, Table
+from lora_cache.device import allocate_ram
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.cpu import records
 from lora_cache.kernels.cpu.attention import attention_scratch_bytes, span_tile_tokens
@@ -22,9 +21,10 @@ from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
-from lora_cache.kernels.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.machine import usable_cores
 from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.step.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, Batch, Table
+from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 
 logger = logging.getLogger("lora_cache")
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from lora_cache.adapters.layout import ABSENT, BIAS_OFFSET, GAIN_OFFSET, MODULE_COLUMNS, RANK
-from lora_cache.kernels.batch import LAYOUT, SEGMENT_COLUMNS, VECTORS
 from lora_cache.kernels.cpu.attention import head_in_block, softcap
 from lora_cache.kernels.cpu.primitives import Pointer, f32, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import (
@@ -17,7 +16,8 @@ from lora_cache.kernels.cpu.records import (
     Record,
 )
 from lora_cache.kernels.cpu.vectors import exp
-from lora_cache.kernels.limits import BLOCK_TOKENS
+from lora_cache.step.batch import LAYOUT, SEGMENT_COLUMNS, VECTORS
+from lora_cache.step.limits import BLOCK_TOKENS
 
 _GELU_SCALE, _GELU_CUBIC = f32(2 * np.sqrt(2 / np.pi)), f32(0.044715)
 

@@ -6,7 +6,6 @@ next task's weights and its share of the next adapter, and the two costs overlap
 
 from torch import Tensor
 
-from lora_cache.kernels.batch import SEGMENT_COLUMNS
 from lora_cache.kernels.cpu.primitives import Pointer, address_of, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import LOOK_UP, Record
 from lora_cache.kernels.cpu.sgmv import SGMV_SCRATCH_BYTES, apply_adapter, list_adapter_lines, list_lines
@@ -19,6 +18,7 @@ from lora_cache.kernels.cpu.tiles import (
     WIDE,
     multiply_panels,
 )
+from lora_cache.step.batch import SEGMENT_COLUMNS
 
 _ROW_BLOCK_VALUES = 1 << 16  # of x, which should stay in the second-level cache while the panels pass by
 _MAX_LISTED_LINES = 8192

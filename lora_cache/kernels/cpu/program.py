@@ -24,7 +24,7 @@ RunPhases = Callable[[NDArray[Any], NDArray[Any], NDArray[Any], int, NDArray[Any
 def _sources_digest() -> str:
     """Numba notices changes only to the file of the function that it caches, so this covers all that it inlines."""
     package = Path(__file__).parents[2]
-    shared = ("adapters/layout.py", "kernels/batch.py", "kernels/limits.py")
+    shared = ("adapters/layout.py", "step/batch.py", "step/limits.py")
     files = [*sorted(Path(__file__).parent.glob("*.py")), *(package / name for name in shared)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

@@ -1,7 +1,6 @@
 """SGMV: each tile of rows against its own adapter, read in place at its true rank."""
 
 from lora_cache.adapters.layout import MODULE_COLUMNS, RANK, ROW_OFFSET
-from lora_cache.kernels.batch import FIRST_PIECE, FIRST_ROW, LAYOUT, ROW_COUNT, SEGMENT_COLUMNS
 from lora_cache.kernels.cpu.primitives import Pointer, address_of, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import LOOK_UP, Record
 from lora_cache.kernels.cpu.tiles import (
@@ -15,6 +14,7 @@ from lora_cache.kernels.cpu.tiles import (
     multiply_gathered,
 )
 from lora_cache.kernels.cpu.vectors import LANES
+from lora_cache.step.batch import FIRST_PIECE, FIRST_ROW, LAYOUT, ROW_COUNT, SEGMENT_COLUMNS
 
 LORA_TILE_ROWS = 24
 LINE_BYTES = 64

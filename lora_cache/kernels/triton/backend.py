@@ -6,12 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lora_cache.device import explain_out_of_memory, on_device, upload
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
-from lora_cache.kernels.batch import Batch
 from lora_cache.kernels.collectives import with_own_tokens
-from lora_cache.kernels.cuda import explain_out_of_memory, on_device, upload
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
-from lora_cache.kernels.limits import BatchLimits
 from lora_cache.kernels.triton import workspace
 from lora_cache.kernels.triton.attention import attend, merge
 from lora_cache.kernels.triton.configs import Configs, norm_arguments, padded
@@ -32,6 +30,8 @@ from lora_cache.kernels.triton.tables import (
     some_rows,
 )
 from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.step.batch import Batch
+from lora_cache.step.limits import BatchLimits
 
 _NORM_BLOCK_VALUES = 1024
 _INTERPRETER_PROCESSORS = 2

@@ -10,7 +10,7 @@ from sortedcontainers import SortedList
 from torch import Tensor
 
 from kv.transfers import Run
-from lora_cache.kernels.cuda import upload
+from lora_cache.device import upload
 from lora_cache.kernels.triton.language import aligned, inline, loop
 
 SCRATCH_BYTES = 16 << 20

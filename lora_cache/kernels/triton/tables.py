@@ -13,10 +13,10 @@ import triton.language as tl
 
 from lora_cache.adapters import layout as layouts
 from lora_cache.adapters.config import MAX_RANK
-from lora_cache.kernels import batch as batches
-from lora_cache.kernels.batch import Batch, Table
-from lora_cache.kernels.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.kernels.triton.launch_table import MAX_PROGRAMS, LaunchSettings
+from lora_cache.step import batch as batches
+from lora_cache.step.batch import Batch, Table
+from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 
 # The buffers hold a full step at this rank. A step that needs more is run in parts.
 _USUAL_RANK = 512

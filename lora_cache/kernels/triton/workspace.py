@@ -2,14 +2,14 @@
 
 import torch
 
-from lora_cache.engine.device_sampling import sampling_bytes
 from lora_cache.kernels.collectives import gathering_bytes
-from lora_cache.kernels.limits import BatchLimits
 from lora_cache.kernels.triton import tables
 from lora_cache.kernels.triton.launch_table import MAX_PROGRAMS
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES
 from lora_cache.kernels.triton.tables import StepShape
 from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.sampling.device import sampling_bytes
+from lora_cache.step.limits import BatchLimits
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _PREFILL_ROWS = (64, 128, 256, 384, 512)  # launching a longer step should take less time than running it

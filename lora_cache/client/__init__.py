@@ -1,0 +1,1 @@
+"""The Python clients of a server. They import no torch."""

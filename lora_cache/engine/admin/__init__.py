@@ -1,0 +1,1 @@
+"""Uploads, deletes and pins, reads from the store, and following other replicas."""

@@ -1,0 +1,56 @@
+"""Turns a prompt of any form into checked token ids."""
+
+from collections.abc import Iterable, Mapping
+from typing import cast
+
+from lora_cache.errors import InvalidArgumentError
+from lora_cache.messages import Prompt
+from lora_cache.models.tokenizer import Tokenizer
+from lora_cache.validation import check_text, check_token_ids
+
+# Checked before tokenising, which takes far more memory than the text. Prose has about 4 bytes a token.
+MAX_PROMPT_BYTES_PER_TOKEN = 32
+LEAST_PROMPT_BYTES_LIMIT = 64 << 10
+
+
+def prompt_token_ids(prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> list[int]:
+    if isinstance(prompt, str):
+        _check_prompt_bytes([check_text("the prompt", prompt)], max_model_len)
+        token_ids = tokenizer.encode(prompt)
+    elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        raise InvalidArgumentError(f"a prompt is text, token ids or a list of messages, not {type(prompt).__name__}")
+    elif (items := list(prompt)) and isinstance(items[0], Mapping):
+        if len(items) >= max_model_len:
+            raise InvalidArgumentError(
+                f"the chat has {len(items):,} messages, and may have only {max_model_len:,} tokens (--max-model-len)"
+            )
+        messages = [_check_message(message) for message in items]
+        _check_prompt_bytes((str(value) for message in messages for value in message.values()), max_model_len)
+        token_ids = tokenizer.encode_chat(messages)
+    else:
+        token_ids = cast(list[int], items)
+    if not token_ids:
+        raise InvalidArgumentError("the prompt is empty")
+    if len(token_ids) >= max_model_len:
+        raise InvalidArgumentError(
+            f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer: "
+            f"prompt and answer may have {max_model_len:,} together (--max-model-len)"
+        )
+    return check_token_ids("the prompt", token_ids, vocab_size)
+
+
+def _check_prompt_bytes(texts: Iterable[str], max_model_len: int) -> None:
+    limit = max(LEAST_PROMPT_BYTES_LIMIT, MAX_PROMPT_BYTES_PER_TOKEN * max_model_len)
+    if (size_bytes := sum(len(text.encode(errors="replace")) for text in texts)) > limit:
+        raise InvalidArgumentError(
+            f"the prompt has {size_bytes:,} bytes; the limit is {limit:,}, "
+            f"as prompt and answer may have {max_model_len:,} tokens together (--max-model-len)"
+        )
+
+
+def _check_message(message: object) -> Mapping[str, str]:
+    if not isinstance(message, Mapping) or not message.get("role") or "content" not in message:
+        raise InvalidArgumentError('each chat message needs a "role" and a "content"')
+    for key in ("role", "content"):
+        check_text(f"a message's {key}", message[key])
+    return message

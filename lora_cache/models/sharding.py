@@ -1,0 +1,83 @@
+"""What each device holds of a model under tensor parallelism.
+
+Column-parallel modules (q, k, v, gate, up and the head) split their outputs, so an adapter repeats A and splits B.
+Row-parallel ones (attention out, down and the embedding) split their inputs, so it splits A and repeats B, and its
+partial sum joins the base model's before the all-reduce. Either way a shard of an adapter is an ordinary adapter of
+the shard of the model, and LoRA adds no collective.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from lora_cache.errors import InvalidArgumentError
+from lora_cache.models.spec import Cut, LayerSpec, ModelSpec, Module, Shard, Stack
+
+
+def shard_spec(spec: ModelSpec, devices: int, rank: int = 0) -> ModelSpec:
+    """The model as one device holds it. The shapes are the same for every rank."""
+    if devices == 1:
+        return spec
+    if devices not in (workable := workable_device_counts(spec)):
+        raise InvalidArgumentError(
+            f"--tensor-parallel {devices} does not divide this model, which has {spec.query_heads} query heads, "
+            f"{spec.kv_heads} KV heads and an MLP {spec.layers[0].mlp_down.inputs:,} wide. "
+            f"The values that work: {', '.join(map(str, workable))}."
+        )
+    return _shard_spec(spec, Shard(rank, devices, spec.vocab_size))
+
+
+@lru_cache(maxsize=128)
+def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
+    def share(units: int, unit: int = 1) -> range:
+        """With fewer units than devices, neighbours get the same one."""
+        first = shard.rank * units // shard.devices
+        return range(first * unit, (first + max(1, units // shard.devices)) * unit)
+
+    def cut(module: Module, inputs: range, outputs: tuple[range, ...], adds_biases: bool) -> Module:
+        part = Cut(module, inputs, outputs, adds_biases)
+        return replace(module, inputs=len(inputs), outputs=sum(map(len, outputs)), row_order=None, cut=part)
+
+    def split_inputs(module: Module, inputs: range) -> Module:
+        return cut(module, inputs, (range(module.outputs),), adds_biases=shard.rank == 0)
+
+    def split_outputs(module: Module, *outputs: range) -> Module:
+        return cut(module, range(module.inputs), outputs, adds_biases=True)
+
+    def split_stack(stack: Stack, counts: tuple[int, ...], unit: int) -> Stack:
+        """`counts` are of q, k and v, or of gate and up: each a module, or all fused into one."""
+        shares = [share(count, unit) for count in counts]
+        if len(stack) == len(counts):
+            return tuple(map(split_outputs, stack, shares))
+        starts = (sum(counts[:index]) * unit for index in range(len(counts)))
+        fused = (range(start + each.start, start + each.stop) for start, each in zip(starts, shares, strict=True))
+        return (split_outputs(stack[0], *fused),)
+
+    def shard_layer(layer: LayerSpec) -> LayerSpec:
+        width = layer.mlp_down.inputs
+        return replace(
+            layer,
+            qkv=split_stack(layer.qkv, (spec.query_heads, spec.kv_heads, spec.kv_heads), spec.head_size),
+            attention_out=split_inputs(layer.attention_out, share(spec.query_heads, spec.head_size)),
+            mlp_up=split_stack(layer.mlp_up, (width,) * (1 + spec.gated), 1),
+            mlp_down=split_inputs(layer.mlp_down, share(width)),
+        )
+
+    return replace(
+        spec,
+        shard=shard,
+        query_heads=len(share(spec.query_heads)),
+        kv_heads=len(share(spec.kv_heads)),
+        # Only one device's result counts for each token, so each has the biases.
+        embedding=cut(spec.embedding, shard.tokens, (range(spec.hidden_size),), adds_biases=True),
+        layers=tuple(map(shard_layer, spec.layers)),
+        head=split_outputs(spec.head, shard.tokens),
+    )
+
+
+def workable_device_counts(spec: ModelSpec) -> list[int]:
+    widths = {spec.query_heads, *(layer.mlp_down.inputs for layer in spec.layers)}
+    return [
+        devices
+        for devices in range(1, spec.query_heads + 1)
+        if all(width % devices == 0 for width in widths) and 0 in (spec.kv_heads % devices, devices % spec.kv_heads)
+    ]

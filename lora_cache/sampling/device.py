@@ -1,0 +1,137 @@
+"""`sample_on_host`'s choices, made where the logits are. A step waits for the device once, for the results."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from lora_cache.device import on_device, upload
+from lora_cache.sampling.state import SamplingState
+from lora_cache.step.limits import BatchLimits
+from lora_cache.step.result import Choice
+
+# Sorting and float64 sums take many times the logits' own memory, so they take a chunk at a time.
+_CHUNK_LOGITS = 1 << 22
+_CHUNK_BYTES_PER_LOGIT = 72
+
+
+def sampling_bytes(limits: BatchLimits, vocab_size: int) -> int:
+    """A bound on the device memory that sampling takes beside the logits."""
+    logits = limits.max_batch_size * vocab_size
+    return 4 * logits + _CHUNK_BYTES_PER_LOGIT * min(logits, max(_CHUNK_LOGITS, vocab_size))
+
+
+def sample_on_device(logits: Tensor, states: Sequence[SamplingState]) -> list[Choice | None]:
+    """A choice for each row, or None where its logits are not finite. Overwrites the logits."""
+    if not states:
+        return []
+    with on_device(logits.device):
+        results = queue_choices(logits, states).tolist()
+    return [_choice(result, state) for result, state in zip(results, states, strict=True)]
+
+
+def queue_choices(logits: Tensor, states: Sequence[SamplingState]) -> Tensor:
+    """Never waits for the device. Each row is: the token, or -1; its logprob; the top ids; their logprobs."""
+    vocab_size = logits.shape[1]
+    peaks, tokens = logits.max(dim=1)  # NaN counts as the largest
+    finite = peaks.isfinite()
+    wants_logprobs = any(state.sampling.logprobs or state.sampling.top_logprobs for state in states)
+    logprobs = logits.log_softmax(dim=1) if wants_logprobs else None
+    if _adjust(logits, states):
+        peaks, tokens = logits.max(dim=1)
+        finite &= peaks.isfinite()
+    draws, chunk_rows = _draws(states, vocab_size), max(_CHUNK_LOGITS // vocab_size, 1)
+    for first in range(0, len(draws), chunk_rows):
+        chunk = np.array(draws[first : first + chunk_rows], np.float64)
+        rows, *settings, _ = _columns(chunk, logits)[:, :, None]
+        rows = rows.flatten().long()
+        tokens.index_copy_(0, rows, _draw(logits.index_select(0, rows), int(chunk[-1, -1]), *settings))
+
+    columns = [torch.where(finite, tokens, -1)[:, None]]
+    if logprobs is not None:
+        likeliest = logprobs.topk(min(max(state.sampling.top_logprobs for state in states), vocab_size))
+        columns += [logprobs.gather(1, tokens[:, None]), likeliest.indices, likeliest.values]
+    return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _choice(result: list[float], state: SamplingState) -> Choice | None:
+    token_id, sampling = int(result[0]), state.sampling
+    if token_id < 0:
+        return None
+    if not (sampling.logprobs or sampling.top_logprobs):
+        return Choice(token_id)
+    middle = 1 + len(result) // 2
+    likeliest = dict(zip(map(int, result[2:middle][: sampling.top_logprobs]), result[middle:], strict=False))
+    return Choice(token_id, result[1], likeliest or None)
+
+
+def _columns(table: NDArray[np.float64], logits: Tensor) -> Tensor:
+    """On the device. Float64 holds indexes exactly."""
+    return upload(table, logits.new_empty(table.shape, dtype=torch.float64)).T
+
+
+def _adjust(logits: Tensor, states: Sequence[SamplingState]) -> bool:
+    """Applies penalties, biases and bans in place, in that order. Returns whether there were any."""
+    tables: list[list[NDArray[np.float64]]] = [[], [], [], []]
+    repeats, counted, biases, bans = tables
+
+    def add(table: list[NDArray[np.float64]], row: int, token_ids: Collection[int], values: ArrayLike) -> None:
+        if token_ids:
+            pairs = np.empty((len(token_ids), 2))
+            pairs[:, 0], pairs[:, 1] = np.fromiter(token_ids, np.int64) + row * logits.shape[1], values
+            table.append(pairs)
+
+    for row, state in enumerate(states):
+        sampling, counts = state.sampling, state.output_counts
+        if state.repeats_penalised:
+            add(repeats, row, state.seen_ids, sampling.repetition_penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            times = np.fromiter(counts.values(), np.float32)
+            add(counted, row, counts, -(sampling.presence_penalty + sampling.frequency_penalty * times))
+        add(biases, row, sampling.logit_bias, list(sampling.logit_bias.values()))
+        add(bans, row, state.banned_ids, -np.inf)
+
+    flat = logits.view(-1)
+    for table in filter(None, tables):
+        pairs = np.concatenate(table)
+        for first in range(0, len(pairs), _CHUNK_LOGITS):
+            indexes, values = _columns(pairs[first : first + _CHUNK_LOGITS], logits)
+            indexes, values = indexes.long(), values.float()
+            old = flat.index_select(0, indexes)
+            new = torch.where(old > 0, old / values, old * values) if table is repeats else old + values
+            flat.index_copy_(0, indexes, new)
+    return any(tables)
+
+
+def _draws(states: Sequence[SamplingState], vocab_size: int) -> list[tuple[float, ...]]:
+    """(row, temperature, top-k, top-p, uniform number, logits to sort), so that rows which sort little go together."""
+    draws = []
+    for row, state in enumerate(states):
+        sampling = state.sampling
+        if sampling.temperature > 0:
+            top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
+            top_p = sampling.top_p if 0 < sampling.top_p < 1 else 0
+            temperature = max(sampling.temperature, torch.finfo(torch.float32).tiny)
+            draws.append((row, temperature, top_k, top_p, state.draw(), top_k or (vocab_size if top_p else 0)))
+    return sorted(draws, key=lambda draw: draw[-1])
+
+
+def _draw(
+    logits: Tensor, candidates: int, temperature: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
+) -> Tensor:
+    """Temperature, then top-k, then top-p, each given as a column. Tokens that tie with the last one kept are kept."""
+    weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.float()).exp_()
+    if candidates:
+        largest, token_ids = logits.topk(candidates)
+        floor = largest.gather(1, (top_k.long() - 1).clamp_(min=0))
+        weights.masked_fill_((logits < floor) & (top_k > 0), 0)
+        heaviest = weights.gather(1, token_ids)
+        mass = top_p * weights.sum(dim=1, keepdim=True, dtype=torch.float64)
+        last = torch.searchsorted(heaviest.cumsum(dim=1, dtype=torch.float64), mass).clamp_(max=candidates - 1)
+        weights.masked_fill_((weights < heaviest.gather(1, last)) & (top_p > 0), 0)
+    cumulative = weights.cumsum(dim=1, dtype=torch.float64)
+    # A row of NaN is refused later. Until then its index must stay in range: a device assertion ends the process.
+    chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    return chosen.clamp_(max=logits.shape[1] - 1).flatten()

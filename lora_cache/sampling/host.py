@@ -1,0 +1,92 @@
+"""Choosing each request's next token from its logits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lora_cache.sampling.state import SamplingState
+from lora_cache.step.result import Choice
+
+Row = NDArray[np.float32]
+
+_FIRST_CANDIDATES = 256
+
+
+def sample_on_host(logits: Tensor, states: Sequence[SamplingState]) -> list[Choice | None]:
+    """A choice for each row, or None where its logits are not finite. Overwrites the logits.
+
+    In numpy, because torch's CPU argmax is several times slower and wakes a pool of spinning threads.
+    """
+    with np.errstate(over="ignore"):
+        return [_choose(row, state) for row, state in zip(logits.numpy(), states, strict=True)]
+
+
+def _choose(row: Row, state: SamplingState) -> Choice | None:
+    sampling = state.sampling
+    token_id = int(row.argmax())  # NaN counts as the largest
+    if not np.isfinite(row[token_id]):
+        return None
+    logprobs = None
+    if sampling.logprobs or sampling.top_logprobs:
+        logprobs = row - row[token_id]
+        logprobs -= np.log(np.exp(logprobs).sum())
+    if _adjust(row, state):
+        token_id = int(row.argmax())
+        if not np.isfinite(row[token_id]):  # a penalty took it out of range
+            return None
+    if sampling.temperature > 0:
+        token_id = _draw(row, row[token_id], state)
+    if logprobs is None:
+        return Choice(token_id)
+    return Choice(token_id, float(logprobs[token_id]), _likeliest(logprobs, sampling.top_logprobs))
+
+
+def _adjust(row: Row, state: SamplingState) -> bool:
+    """Applies penalties, biases and bans in place. Returns whether there were any."""
+    sampling, counts, banned = state.sampling, state.output_counts, state.banned_ids
+    counted = bool(counts) and bool(sampling.presence_penalty or sampling.frequency_penalty)
+    if state.repeats_penalised:
+        ids, penalty = list(state.seen_ids), sampling.repetition_penalty
+        row[ids] = np.where(row[ids] > 0, row[ids] / penalty, row[ids] * penalty)
+    if counted:
+        times = np.fromiter(counts.values(), np.float32)
+        row[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+    if sampling.logit_bias:
+        row[list(sampling.logit_bias)] += np.fromiter(sampling.logit_bias.values(), np.float32)
+    if banned:
+        row[banned] = -np.inf
+    return bool(state.repeats_penalised or counted or sampling.logit_bias or banned)
+
+
+def _draw(row: Row, peak: np.float32, state: SamplingState) -> int:
+    """Temperature, then top-k, then top-p, as in transformers. Tokens that tie with the last one kept are kept."""
+    sampling = state.sampling
+    weights = np.exp((row - peak) / max(np.float32(sampling.temperature), np.finfo(np.float32).tiny))
+    floor = np.partition(row, -sampling.top_k)[-sampling.top_k] if 0 < sampling.top_k < len(row) else -np.inf
+    ids = np.flatnonzero(row >= floor)
+    if 0 < sampling.top_p < 1:
+        ids = ids[weights[ids] >= _nucleus_floor(weights[ids], sampling.top_p)]
+    cumulative = weights[ids].cumsum(dtype=np.float64)
+    return int(ids[cumulative.searchsorted(state.draw() * cumulative[-1], side="right")])
+
+
+def _nucleus_floor(weights: Row, top_p: float) -> float:
+    """The least weight among the heaviest that hold top_p of the mass. It sorts only as many as that takes."""
+    mass, count = top_p * weights.sum(dtype=np.float64), _FIRST_CANDIDATES
+    while True:
+        count = min(count, len(weights))
+        heaviest = np.sort(np.partition(weights, -count)[-count:])[::-1]
+        last = int(heaviest.cumsum(dtype=np.float64).searchsorted(mass))
+        if last < count or count == len(weights):
+            return float(heaviest[min(last, count - 1)])
+        count *= 8
+
+
+def _likeliest(logprobs: Row, count: int) -> dict[int, float] | None:
+    if count == 0:
+        return None
+    count = min(count, len(logprobs))
+    ids = np.argpartition(logprobs, -count)[-count:]
+    return {int(token_id): float(logprobs[token_id]) for token_id in ids[np.argsort(-logprobs[ids])]}

@@ -1,0 +1,33 @@
+"""What a sampler remembers of one request."""
+
+import random
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from lora_cache.messages import Sampling
+
+
+class SamplingState:
+    """What one request's choices depend on, beside the logits. Nothing here depends on the rest of the batch."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], ending_ids: Collection[int]) -> None:
+        self.sampling = sampling
+        self.output_counts: Counter[int] = Counter()
+        self.repeats_penalised = sampling.repetition_penalty not in (0, 1)
+        self.seen_ids = set(prompt) if self.repeats_penalised else set()
+        self._ending_ids = list(ending_ids)
+        self._random = random.Random(sampling.seed)
+        self.output_tokens = 0
+
+    @property
+    def banned_ids(self) -> list[int]:
+        return self._ending_ids if self.output_tokens < self.sampling.min_tokens else []
+
+    def draw(self) -> float:
+        """One uniform number for each token. It picks from the cumulative distribution, in vocabulary order."""
+        return self._random.random()
+
+    def record(self, token_id: int) -> None:
+        self.output_tokens += 1
+        self.output_counts[token_id] += 1
+        self.seen_ids.add(token_id)

@@ -1,0 +1,130 @@
+"""The cache's statistics, and what has limited throughput over the last few seconds."""
+
+from collections import Counter, deque
+from dataclasses import replace
+from enum import Enum, auto
+
+from kv.ledger import Ledger, Tally
+from kv.pool import Pool
+from lora_cache.messages import Bottleneck, EntryStats, ModelStats, TierStats
+from lora_cache.scheduler.lanes import Lane
+from lora_cache.step.limits import BatchLimits
+
+WINDOW_SECONDS = 3.0
+_BUCKET_SECONDS = 0.25
+SHORTEST_STEP_SECONDS = 1e-6  # so that a step counts even if the clock did not tick
+
+
+class Limit(Enum):
+    """Why one step did no more than it did."""
+
+    DEVICE_BYTES = auto()
+    WATERMARK = auto()
+    BATCH_SIZE = auto()
+    BATCH_TOKENS = auto()
+    BUSY = auto()
+    COPIES = auto()
+    DISK = auto()
+    FEW_REQUESTS = auto()
+
+
+_VERDICTS = {
+    Limit.DEVICE_BYTES: (
+        Bottleneck.DEVICE_CACHE,
+        "Requests waited or were preempted for room in the device tier {share}. Raise --device-cache{unpin}.",
+    ),
+    Limit.WATERMARK: (
+        Bottleneck.DEVICE_CACHE,
+        "Requests that would have fitted waited for the watermark {share}. Lower --watermark or raise --device-cache.",
+    ),
+    Limit.BATCH_SIZE: (
+        Bottleneck.BATCH_LIMIT,
+        "Requests waited behind a full batch of {limits.max_batch_size} {share}. Raise --max-batch-size.",
+    ),
+    Limit.BATCH_TOKENS: (
+        Bottleneck.COMPUTE,
+        "Steps computed their full {limits.max_batch_tokens} tokens {share}. More cache would not help; a faster "
+        "--device would, and a higher --max-batch-tokens may.",
+    ),
+    Limit.BUSY: (
+        Bottleneck.COMPUTE,
+        "Enough requests ran to keep the device busy, and none waited, {share}. More cache would not help; a faster "
+        "--device would.",
+    ),
+    Limit.COPIES: (
+        Bottleneck.ADAPTER_LOADING,
+        "Most requests were waiting for adapters or KV to cross between the tiers {share}. Raise --device-cache, or "
+        "pin the busiest adapters.",
+    ),
+    Limit.DISK: (
+        Bottleneck.ADAPTER_LOADING,
+        "Most requests were waiting for adapters to come from the store {share}. Raise --host-cache, or pin the "
+        "busiest adapters.",
+    ),
+    Limit.FEW_REQUESTS: (
+        Bottleneck.LOW_CONCURRENCY,
+        "Low concurrency: too few requests ran to fill a batch, and none waited, {share}. "
+        "More cache would not help; send more requests at once.",
+    ),
+}
+
+
+class Diagnosis:
+    """Weighs each step's limit by how long the step took."""
+
+    def __init__(self, limits: BatchLimits) -> None:
+        self._limits = limits
+        self._buckets: deque[tuple[float, dict[Limit, float]]] = deque(maxlen=int(WINDOW_SECONDS / _BUCKET_SECONDS) + 1)
+
+    def record(self, limit: Limit, started: float, ended: float) -> None:
+        if not self._buckets or ended - self._buckets[-1][0] >= _BUCKET_SECONDS:
+            self._buckets.append((ended, {}))
+        seconds = self._buckets[-1][1]
+        seconds[limit] = seconds.get(limit, 0.0) + max(ended - started, SHORTEST_STEP_SECONDS)
+
+    def verdict(self, now: float, *, has_requests: bool, explicit_pin_bytes: int) -> tuple[Bottleneck, str]:
+        seconds: Counter[Limit] = Counter()
+        for at, bucket in self._buckets:
+            if now - at <= WINDOW_SECONDS:
+                seconds.update(bucket)
+        if not seconds:
+            if has_requests:
+                return Bottleneck.LOW_CONCURRENCY, "Requests have only just arrived; nothing has limited them yet."
+            return Bottleneck.IDLE, f"No request has run in the last {WINDOW_SECONDS:g} seconds."
+        [(limit, its_seconds)] = seconds.most_common(1)
+        bottleneck, advice = _VERDICTS[limit]
+        return bottleneck, advice.format(
+            share=f"for {its_seconds / seconds.total():.0%} of recent step time",
+            unpin=f", or unpin adapters, which hold {explicit_pin_bytes} bytes of it" if explicit_pin_bytes else "",
+            limits=self._limits,
+        )
+
+
+def model_stats(fixed: ModelStats, lane: Lane, pool: Pool) -> ModelStats:
+    device, host, index = pool.device.ledger, pool.host.ledger, lane.model.index
+    return replace(
+        fixed,
+        running_requests=lane.running,
+        waiting_requests=lane.waiting,
+        device_adapter_bytes=device.adapters.bytes_by_model[index],
+        device_kv_bytes=device.blocks.bytes_by_model[index],
+        host_adapter_bytes=host.adapters.bytes_by_model[index],
+        host_kv_bytes=host.blocks.bytes_by_model[index],
+        step_seconds=lane.step_seconds,
+    )
+
+
+def tier_stats(ledger: Ledger, pinned_bytes: int) -> TierStats:
+    return TierStats(
+        capacity_bytes=ledger.capacity_bytes,
+        adapter_bytes=ledger.adapters.size_bytes,
+        kv_bytes=ledger.blocks.size_bytes,
+        free_bytes=ledger.free_bytes,
+        pinned_bytes=pinned_bytes,
+        adapters=_entry_stats(ledger.adapters),
+        kv_blocks=_entry_stats(ledger.blocks),
+    )
+
+
+def _entry_stats(tally: Tally) -> EntryStats:
+    return EntryStats(resident=tally.resident, hits=tally.hits, misses=tally.misses, evictions=tally.evictions)

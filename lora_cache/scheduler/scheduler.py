@@ -1,0 +1,398 @@
+"""Decides who runs in each step. Like the pool it is pure: time, sampled tokens and ends of copies are passed in."""
+
+from bisect import insort
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+
+from kv.blocks import BlockTable, root_key
+from kv.entry import Entry
+from kv.pool import Outcome, Pool, unpinned_bytes
+from kv.transfers import Copy, Transfers
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.leases import Weights
+from lora_cache.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from lora_cache.messages import CacheStats, ModelStats, Tier
+from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, Limit, model_stats, tier_stats
+from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, HostQueue
+from lora_cache.scheduler.lanes import Lanes
+from lora_cache.scheduler.request import Request
+from lora_cache.step.limits import BLOCK_TOKENS
+from lora_cache.step.plan import Plan, ScheduledModel, Span
+
+__all__ = ["MAX_OVERTAKES", "Request", "Scheduler"]
+
+_by_age = attrgetter("arrival")
+
+
+class Scheduler:
+    """A step is `prepare`, `plan`, then `commit`. Requests and the catalog change only between steps."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        catalog: Catalog,
+        *,
+        watermark_bytes: int,
+        max_waiting: int,
+        busy_rows: int = 128,
+    ) -> None:
+        self.waiting: list[Request] = []  # both oldest first
+        self.running: list[Request] = []
+        self.host_queue = HostQueue(self._enqueue)  # before `waiting`; always empty without a store
+        self.preemptions = 0
+        self._pool = pool
+        self._catalog = catalog
+        self._lanes = Lanes(catalog.models)
+        self._limits = limits = catalog.models[0].limits  # models differ only in their length
+        self._watermark_bytes = watermark_bytes
+        self._max_waiting = max_waiting
+        self._busy_rows = max(2, min(busy_rows, -(-limits.max_batch_size // 2)))
+        self._requests: dict[int, Request] = {}
+        self._diagnosis = Diagnosis(limits)
+        self._limit: Limit | None = None  # of the step under way
+        self._step_began = 0.0
+
+    @property
+    def idle(self) -> bool:
+        """Nothing can happen until a request comes, or leaves `host_queue`."""
+        return not (self.waiting or self.running or self._pool.copies or self._catalog.pins_to_load)
+
+    @property
+    def waiting_requests(self) -> int:
+        return len(self.waiting) + len(self.host_queue.requests)
+
+    # The ways in and out.
+
+    def add(
+        self,
+        request_id: int,
+        prompt_ids: Sequence[int],
+        *,
+        model: ScheduledModel,
+        max_tokens: int,
+        lora_task_id: int | None,
+        salt: str,
+        now: float,
+    ) -> Request:
+        """Accepts a request that is sure to finish, or raises. `max_tokens` is lowered to what the tier can hold."""
+        if not prompt_ids:
+            raise InvalidArgumentError("the prompt has no tokens")
+        weights = self._find_weights(lora_task_id, now)
+        if weights and weights.model is not model:
+            raise InvalidArgumentError(
+                f"adapter {lora_task_id} belongs to the model {weights.model.name!r}, not {model.name!r}"
+            )
+        room_tokens = self._check_prompt_fits(len(prompt_ids), model, weights)
+        if (waiting := self._lanes.of[model].waiting) >= self._max_waiting:
+            raise ResourceExhaustedError(f"the queue is full: {waiting} requests are waiting (--max-waiting-requests)")
+
+        # The last token sampled is never fed back, so it needs no KV.
+        max_tokens = min(max_tokens, room_tokens - len(prompt_ids) + 1)
+        kv_bytes = _blocks_for(len(prompt_ids) + max_tokens - 1) * model.block_bytes
+        token_ids = list(prompt_ids)
+        request = self._requests[request_id] = Request(
+            request_id=request_id,
+            model=model,
+            arrival=self._lanes.take_place(model),
+            token_ids=token_ids,
+            max_tokens=max_tokens,
+            salt=salt,
+            lease=self._catalog.lease(weights, kv_bytes),
+            adapter_found_in=self._count_adapter_lookup(weights) if weights else None,
+        )
+        self.host_queue.add(request)
+        return request
+
+    def _enqueue(self, request: Request) -> None:
+        """Once its weights are in the host tier: stored weights have no digest or layout before they are read."""
+        if request.weights:
+            self._catalog.hold(request.weights)
+            request.adapter = request.weights.placed
+        model = request.model
+        root = root_key(model.name, request.adapter_digest, request.salt)
+        request.table = BlockTable(self._pool, root, request.token_ids, BLOCK_TOKENS, model.block_bytes, model.index)
+        insort(self.waiting, request, key=_by_age)
+
+    def finish(self, request_id: int) -> None:
+        """The one way out, whatever the request's state. Does nothing the second time."""
+        request = self._requests.pop(request_id, None)
+        if request is None:
+            return
+        if request in self.host_queue.requests:
+            self.host_queue.remove(request)
+        else:
+            if request.table.blocks:
+                self._leave_device(request)
+            else:
+                self.waiting.remove(request)
+            if request.weights:
+                self._catalog.let_go(request.weights)
+        self._catalog.end_lease(request.lease)
+        self._lanes.of[request.model].requests -= 1
+        if not self._requests:
+            self._limit = None
+
+    # A step.
+
+    def prepare(self, now: float) -> Transfers:
+        """Finds device bytes for running requests first, then for new pins, then for waiting requests."""
+        self._end_step(now)
+        self._limit = self._grow(now) or self._load_pins(now) or self._admit(now)
+        # The most that the next step's growth can take.
+        self._pool.save_ahead(sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items()))
+        return self._pool.take_transfers()
+
+    def copy_finished(self, copy: Copy, succeeded: bool) -> None:
+        self._pool.copy_finished(copy, succeeded)
+
+    def plan(self) -> Plan:
+        """Shares the token budget among one model's ready requests: those one token behind, then the others."""
+        decodes: list[Request] = []
+        prefills: list[Request] = []
+        for request in self.running:
+            known = len(request.token_ids)
+            if known <= request.table.capacity_tokens and not (request.loading and request.is_loading()):
+                (decodes if known - request.num_computed_tokens == 1 else prefills).append(request)
+
+        ready, model = len(decodes) + len(prefills), self._catalog.models[0]
+        if ready and len(self._catalog.models) > 1:
+            model = self._lanes.choose({request.model for request in decodes + prefills})
+            decodes, prefills = ([r for r in requests if r.model is model] for requests in (decodes, prefills))
+
+        budget = self._limits.max_batch_tokens
+        spans = [
+            Span(r.request_id, r.token_ids[-1:], r.num_computed_tokens, r.table.offsets, r.adapter, True)
+            for r in decodes[:budget]
+        ]
+        budget -= len(spans)
+        for request in prefills:
+            first = request.num_computed_tokens
+            if tokens := request.token_ids[first : first + budget]:
+                samples = first + len(tokens) == len(request.token_ids)
+                spans.append(Span(request.request_id, tokens, first, request.table.offsets, request.adapter, samples))
+                budget -= len(tokens)
+
+        if self._requests and not self._limit:
+            self._limit = self._limit_of_batch(ready, budget_left=budget)
+        return Plan(model, spans)
+
+    def commit(self, plan: Plan, sampled: Mapping[int, int], now: float) -> None:
+        """A span that should have sampled and did not has failed: it is finished, and its last KV is not kept."""
+        self._lanes.charge(plan.model, max(now - self._step_began, SHORTEST_STEP_SECONDS))
+        self._end_step(now)
+        for request_id, tokens, first, _, _, samples in plan.spans:
+            request = self._requests[request_id]
+            if samples:
+                if request_id not in sampled:
+                    self.finish(request_id)
+                    continue
+                request.token_ids.append(sampled[request_id])
+            request.num_computed_tokens = computed = first + len(tokens)
+            if computed // BLOCK_TOKENS > request.table.published:
+                request.table.publish(computed)
+
+    # The policy. Each stage returns what stopped it, if anything did, and then the later ones are skipped.
+
+    def _grow(self, now: float) -> Limit | None:
+        """Gives a block to each request that has filled its last one, preempting the youngest if it must."""
+        limit = None
+        growing = [request for request in self.running if len(request.token_ids) > request.table.capacity_tokens]
+        needed_bytes = sum(request.model.block_bytes for request in growing)
+        while needed_bytes > self._pool.device.ledger.reclaimable_bytes:
+            if growing[-1] is self.running[-1]:
+                needed_bytes -= growing.pop().model.block_bytes
+            self._preempt(self.running[-1])
+            limit = Limit.DEVICE_BYTES
+        if not growing:
+            return limit
+
+        blocks = [request.table.new_block() for request in growing]
+        outcome = self._pool.acquire(blocks, urgent=True)
+        self._catalog.note_evictions(f"running requests needed {needed_bytes} bytes of KV", now)
+        if outcome is Outcome.DEFERRED:
+            return limit or Limit.COPIES
+        for request, block in zip(growing, blocks, strict=True):
+            request.table.append(block)
+        return limit
+
+    def _preempt(self, request: Request) -> None:
+        """Its blocks stay cached, so it resumes from whatever either tier still has."""
+        self._leave_device(request)
+        request.preempted = True
+        request.needed_bytes = 0
+        insort(self.waiting, request, key=_by_age)
+        self.preemptions += 1
+
+    def _load_pins(self, now: float) -> Limit | None:
+        outcome = self._catalog.load_pins(now)
+        if outcome is Outcome.GRANTED or not self.waiting:
+            return None
+        return Limit.DEVICE_BYTES if outcome is Outcome.REFUSED else Limit.COPIES
+
+    def _admit(self, now: float) -> Limit | None:
+        """Admits in order of arrival, but lets requests that fit pass those that do not, up to a bound."""
+        if not self.waiting:
+            return None
+        # A step's limits hold for each model by itself, so one whose batch is full does not hold up the others.
+        lanes = self._lanes.of
+        backlog = {model: 0 for model, lane in lanes.items() if lane.waiting}  # of those that may still admit
+        for request in self.running:
+            if not request.loading and request.model in backlog:
+                backlog[request.model] += len(request.token_ids) - request.num_computed_tokens
+        passed: list[Request] = []
+        limit = None
+        for request in [*self.waiting]:
+            if (model := request.model) not in backlog:
+                continue
+            is_full = lanes[model].running >= self._limits.max_batch_size
+            if is_full or backlog[model] >= self._limits.max_batch_tokens:
+                limit = limit or (Limit.BATCH_SIZE if is_full else Limit.BATCH_TOKENS)
+                del backlog[model]
+                if not backlog:
+                    break
+                continue
+
+            room = self._pool.device.ledger.reclaimable_bytes
+            watermark = self._watermark_bytes if self.running else 0
+            # Looking up a prefix costs time, so behind the first in line a recent refusal stands.
+            refused_lately = passed and request.needed_bytes + watermark > room
+            outcome = Outcome.REFUSED if refused_lately else self._try_to_admit(request, watermark, now)
+
+            if outcome is Outcome.DEFERRED:
+                return limit or Limit.COPIES
+            if outcome is Outcome.REFUSED:
+                limit = limit or (Limit.WATERMARK if request.needed_bytes <= room else Limit.DEVICE_BYTES)
+                passed.append(request)
+                if request.times_overtaken >= MAX_OVERTAKES:
+                    break
+                continue
+            if not request.loading:
+                backlog[model] += len(request.token_ids) - request.num_computed_tokens
+            for older in passed:
+                older.times_overtaken += 1
+            if any(older.times_overtaken >= MAX_OVERTAKES for older in passed):
+                break
+        return limit
+
+    def _try_to_admit(self, request: Request, watermark_bytes: int, now: float) -> Outcome:
+        """Takes the adapter, the cached prefix and blocks for the other known tokens, together or not at all."""
+        cached = request.table.cached_prefix()
+        blocks = cached + [request.table.new_block() for _ in range(_blocks_for(len(request.token_ids)) - len(cached))]
+        entries: list[Entry] = [request.weights, *blocks] if request.weights else blocks
+        from_host = sum(not block.on_device for block in cached)
+        absent_bytes = sum(entry.size_bytes for entry in entries if not entry.on_device)
+
+        outcome = self._pool.acquire(entries, spare_bytes=watermark_bytes)
+        owner = f"adapter {request.weights.lora_task_id}" if request.weights else "the base model"
+        self._catalog.note_evictions(f"a request for {owner} needed {absent_bytes} bytes", now)
+        if outcome is Outcome.REFUSED:
+            request.needed_bytes = unpinned_bytes(entries)
+        if outcome is not Outcome.GRANTED:
+            return outcome
+
+        for block in blocks:
+            request.table.append(block)
+        request.loading = [entry for entry in entries if entry.loading]
+        request.num_computed_tokens = len(cached) * BLOCK_TOKENS
+        if not request.preempted:
+            request.num_cached_prompt_tokens = request.num_computed_tokens
+            self._count_prefix_lookup(request.table.reusable_blocks, len(cached), from_host)
+        self.waiting.remove(request)
+        insort(self.running, request, key=_by_age)
+        self._lanes.note_admission(request.model, request.arrival)
+        return outcome
+
+    def _leave_device(self, request: Request) -> None:
+        self.running.remove(request)
+        self._lanes.of[request.model].running -= 1
+        request.table.release()
+        if request.weights:
+            self._pool.release([request.weights])  # after the blocks, which are of no use without it
+
+    # Acceptance.
+
+    def _find_weights(self, lora_task_id: int | None, now: float) -> Weights | None:
+        try:
+            return None if lora_task_id is None else self._catalog.weights_of(lora_task_id, now)
+        except NotFoundError:
+            self._pool.device.ledger.adapters.misses += 1
+            self._pool.host.ledger.adapters.misses += 1
+            raise
+
+    def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, weights: Weights | None) -> int:
+        """Returns how many tokens the request can hold, when it runs alone."""
+        needed = _blocks_for(prompt_tokens)
+        without_pins = self._pool.device.ledger.capacity_bytes - (weights.size_bytes if weights else 0)
+        with_pins = self._catalog.room.kv_bytes_beside(weights)
+        if needed * model.block_bytes <= with_pins:
+            return with_pins // model.block_bytes * BLOCK_TOKENS
+
+        never = needed * model.block_bytes > without_pins
+        held = max(without_pins if never else with_pins, 0) // model.block_bytes
+        figures = (
+            f"a prompt of {prompt_tokens} tokens needs {needed} KV blocks, but the device tier holds {held} "
+            f"({held * BLOCK_TOKENS} tokens)" + (f" beside the adapter's {weights.size_bytes} bytes" if weights else "")
+        )
+        if never:
+            raise InvalidArgumentError(f"{figures}: shorten it, or raise --device-cache")
+        raise ResourceExhaustedError(
+            f"{figures} while pinned adapters take {self._catalog.room.claimed_bytes} bytes: unpin one"
+        )
+
+    # Statistics.
+
+    def stats(self, now: float, models: Sequence[ModelStats]) -> CacheStats:
+        bottleneck, advice = self._diagnosis.verdict(
+            now, has_requests=bool(self._requests), explicit_pin_bytes=self._catalog.room.claimed_bytes
+        )
+        return CacheStats(
+            device=tier_stats(self._pool.device.ledger, self._pool.device_pinned_bytes()),
+            host=tier_stats(self._pool.host.ledger, self._pool.host.ledger.pinned_bytes),
+            models=tuple(
+                model_stats(fixed, lane, self._pool)
+                for fixed, lane in zip(models, self._lanes.of.values(), strict=True)
+            ),
+            running_requests=len(self.running),
+            waiting_requests=self.waiting_requests,
+            preemptions=self.preemptions,
+            bottleneck=bottleneck,
+            advice=advice,
+            adapter_evictions=self._catalog.departures.evictions(now),
+        )
+
+    def _count_adapter_lookup(self, weights: Weights) -> Tier:
+        if weights.ready:
+            self._pool.device.ledger.adapters.hits += 1
+            return Tier.DEVICE
+        self._pool.device.ledger.adapters.misses += 1
+        if not weights.resident:
+            self._pool.host.ledger.adapters.misses += 1
+            return Tier.DISK
+        self._pool.host.ledger.adapters.hits += 1
+        return Tier.HOST
+
+    def _count_prefix_lookup(self, wanted: int, found: int, from_host: int) -> None:
+        device, host = self._pool.device.ledger.blocks, self._pool.host.ledger.blocks
+        device.hits += found - from_host
+        device.misses += wanted - found + from_host
+        host.hits += from_host
+        host.misses += wanted - found
+
+    def _limit_of_batch(self, ready: int, budget_left: int) -> Limit:
+        if not budget_left:
+            return Limit.BATCH_TOKENS
+        if len(self.host_queue.requests) > len(self.running):
+            return Limit.DISK
+        if 2 * ready <= len(self.running):
+            return Limit.COPIES
+        return Limit.BUSY if ready >= self._busy_rows else Limit.FEW_REQUESTS
+
+    def _end_step(self, now: float) -> None:
+        """A step with an empty plan has no commit, so the next `prepare` ends it."""
+        if self._limit:
+            self._diagnosis.record(self._limit, self._step_began, now)
+        self._limit, self._step_began = None, now
+
+
+def _blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)

@@ -1,0 +1,101 @@
+"""Checks on what callers send, made in their own thread before the engine sees it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+from lora_cache.errors import InvalidArgumentError
+from lora_cache.messages import Sampling
+
+MAX_SALT_CHARACTERS = 4096
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARACTERS = 1024
+MAX_TOP_LOGPROBS = 20
+_MAX_UINT32, _MAX_UINT64 = 2**32 - 1, 2**64 - 1
+
+_REAL_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "repetition_penalty": (0, 100),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+}
+_LEAST_REPETITION_PENALTY = 0.001  # it divides the logits, which must stay finite
+_INTEGER_LIMITS = {
+    "max_tokens": _MAX_UINT32,
+    "min_tokens": _MAX_UINT32,
+    "top_k": _MAX_UINT32,
+    "top_logprobs": MAX_TOP_LOGPROBS,
+}
+
+
+def check_sampling(sampling: object, vocab_size: int) -> Sampling:
+    """Returns it in plain ints and floats: numpy's would overflow, or change the type of what they touch."""
+    if not isinstance(sampling, Sampling):
+        raise InvalidArgumentError(f"sampling must be a Sampling, not a {type(sampling).__name__}")
+    numbers: dict[str, Any] = {
+        **{name: _check_real(name, getattr(sampling, name), *bounds) for name, bounds in _REAL_RANGES.items()},
+        **{name: check_integer(name, getattr(sampling, name), limit) for name, limit in _INTEGER_LIMITS.items()},
+        "seed": None if sampling.seed is None else check_integer("seed", sampling.seed),
+    }
+    if sampling.repetition_penalty:
+        _check_real("repetition_penalty, unless 0,", sampling.repetition_penalty, _LEAST_REPETITION_PENALTY, 100)
+    if 0 < sampling.max_tokens < sampling.min_tokens:
+        raise InvalidArgumentError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({sampling.max_tokens})")
+    if len(sampling.stop_token_ids) > vocab_size:
+        raise InvalidArgumentError(f"there are more stop_token_ids than the model's {vocab_size:,} tokens")
+    stop_token_ids = check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    biased_ids = check_token_ids("logit_bias", list(sampling.logit_bias), vocab_size)
+    biases = [_check_real("a logit_bias", bias, -100, 100) for bias in sampling.logit_bias.values()]
+    if len(sampling.stop) > MAX_STOP_STRINGS:
+        raise InvalidArgumentError(f"there are {len(sampling.stop)} stop strings; the limit is {MAX_STOP_STRINGS}")
+    for stop in sampling.stop:
+        if not 0 < len(check_text("a stop string", stop)) <= MAX_STOP_STRING_CHARACTERS:
+            raise InvalidArgumentError(
+                f"a stop string must have 1 to {MAX_STOP_STRING_CHARACTERS:,} characters, not {len(stop):,}"
+            )
+    logit_bias = dict(zip(biased_ids, biases, strict=True))
+    return replace(sampling, **numbers, stop_token_ids=stop_token_ids, logit_bias=logit_bias)
+
+
+def check_salt(salt: object) -> str:
+    if len(salt := check_text("cache_salt", salt)) > MAX_SALT_CHARACTERS:
+        raise InvalidArgumentError(f"cache_salt has {len(salt):,} characters; the limit is {MAX_SALT_CHARACTERS:,}")
+    return salt
+
+
+def check_integer(name: str, value: object, limit: int = _MAX_UINT64) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= limit:
+        raise InvalidArgumentError(f"{name} must be a whole number from 0 to {limit}, not {value!r:.80}")
+    return int(value)
+
+
+def check_text(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidArgumentError(f"{name} must be text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"{name} is not valid Unicode: a lone surrogate at {error.start}") from None
+    return text
+
+
+def _check_real(name: str, value: object, low: float, high: float) -> float:
+    if not isinstance(value, Real) or not low <= (value if isinstance(value, int) else float(value)) <= high:
+        raise InvalidArgumentError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.80}")
+    return float(value)
+
+
+def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> list[int]:
+    return [
+        token_id
+        if type(token_id) is int and 0 <= token_id < vocab_size
+        else check_integer(f"each token id in {name}", token_id, vocab_size - 1)
+        for token_id in token_ids
+    ]
+
+
+def parse_task_id(text: str) -> int | None:
+    """The task id that text of digits stands for. Anything else is a name."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 100 else None

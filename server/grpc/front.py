@@ -1,0 +1,107 @@
+"""The gRPC port: our service, KServe's, health and reflection."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lora_cache.errors import InvalidArgumentError, LoraCacheError
+from lora_cache.security import Tls
+from lora_cache.v1 import lora_cache_pb2 as pb
+from lora_cache.v1.lora_cache_pb2_grpc import add_LoraCacheServicer_to_server
+from server.access import Access
+from server.context import ServerContext
+from server.grpc.service import LoraCacheService
+from server.grpc_calls import Call, find_authorization, rpc_status
+from server.kserve import add_kserve
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["LoraCache"].full_name
+DEFAULT_MAX_MESSAGE_BYTES = 1 << 30  # KServe sends an adapter's weights as one message
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would share the port, and get half of the calls
+    # A client that vanishes without closing its connection must not keep its requests and uploads.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # a Ray front asks the same of us, every 20 seconds
+    # By default gRPC starts to drop calls when 1,000 wait to be accepted. The engine's queue is the limit here.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class GrpcFront:
+    def __init__(self, context: ServerContext, host: str, port: int, tls: Tls | None, max_message_bytes: int) -> None:
+        self.port = port
+        self._context, self._host = context, host
+        self._options = [*_OPTIONS, ("grpc.max_receive_message_length", min(max_message_bytes, 2**31 - 1))]
+        self._services = [health.OVERALL_HEALTH, SERVICE_NAME]
+        self._credentials = None
+        if tls:
+            ca, key, cert = tls.read()
+            assert key and cert
+            self._credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
+
+    async def start(self) -> None:
+        self._health, access = health.aio.HealthServicer(), self._context.access
+        gates = [_Gate(access, self._health)] if access.needs_key(admin=False) else []
+        self._server = server = grpc.aio.server(options=self._options, interceptors=gates)
+        if relay := self._context.relay:
+            server.add_generic_rpc_handlers([relay.grpc_handler])
+        else:
+            add_LoraCacheServicer_to_server(LoraCacheService(self._context), server)  # type: ignore[arg-type]
+            self._services.append(add_kserve(server, self._context))
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        await self.set_health(serving=False)
+        address = join_address(self._host, self.port)
+        try:
+            secure = self._credentials
+            self.port = server.add_secure_port(address, secure) if secure else server.add_insecure_port(address)
+        except RuntimeError:
+            raise InvalidArgumentError(f"cannot listen on {address}") from None
+        await server.start()
+
+    async def set_health(self, *, serving: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for service in self._services:
+            await self._health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_seconds or None)
+
+
+class _Gate(grpc.aio.ServerInterceptor):
+    """Reads no message of a stranger's. gRPC would hold a whole one, however large, before a handler saw the key."""
+
+    def __init__(self, access: Access, health_service: Any) -> None:
+        self._access, self._health = access, health_service
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        handler = await continuation(details)
+        service, _, method = details.method.lstrip("/").partition("/")
+        if handler is None or service.startswith("inference."):  # KServe's methods check before they read
+            return handler
+        try:
+            self._access.check(find_authorization(details.invocation_metadata), admin=False)
+        except LoraCacheError as refusal:
+            status = rpc_status(refusal)
+        else:
+            return handler
+
+        async def answer(_: object, call: Call) -> None:
+            if service != health.SERVICE_NAME:
+                await call.abort(*status)
+            # The services are all as healthy as each other, so it does not matter which one was asked about.
+            if method == "Watch":
+                await self._health.Watch(health_pb2.HealthCheckRequest(), call)
+            else:
+                await call.write(await self._health.Check(health_pb2.HealthCheckRequest(), call))
+
+        return grpc.stream_stream_rpc_method_handler(answer, response_serializer=handler.response_serializer)

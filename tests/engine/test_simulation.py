@@ -1,0 +1,164 @@
+"""The simulator passes the real code, and catches each fault planted in it."""
+
+import pytest
+
+import kv.blocks
+import lora_cache.scheduler.scheduler
+from kv.arena import Zone
+from kv.copies import CopyQueue
+from kv.device import DeviceTier
+from kv.host import HostTier
+from kv.pool import Pool
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.leases import DeviceRoom
+from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.scheduler import Scheduler
+from tests.support.simulator.simulation import Simulation
+
+SEEDS = range(100)
+
+
+def test_every_invariant_holds():
+    reached = set()
+    for seed in SEEDS:
+        try:
+            rig = Simulation(seed).run()
+        except Exception as failure:
+            failure.add_note(f"seed {seed}")
+            raise
+        stats = rig.stats()
+        counts = {
+            "preemption": stats.preemptions,
+            "move": rig.machine.moved_bytes,
+            "shared prefix": stats.device.kv_blocks.hits,
+            "restored prefix": stats.host.kv_blocks.hits,
+            "adapter left the device": stats.device.adapters.evictions,
+            "adapter left the host": stats.host.adapters.evictions,
+            "KV left the host": stats.host.kv_blocks.evictions,
+        }
+        reached |= {name for name, count in counts.items() if count}
+    assert reached == set(counts)
+
+
+def test_one_seed_gives_one_trace():
+    assert Simulation(1).run().trace == Simulation(1).run().trace != Simulation(2).run().trace
+
+
+def leak_the_adapters_device_pin(patch):
+    def leave_device(self, request):
+        self.running.remove(request)
+        self._lanes.of[request.model].running -= 1
+        request.table.release()
+
+    patch(Scheduler, "_leave_device", leave_device)
+
+
+def leave_the_adapter_out_of_the_key(patch):
+    patch(lora_cache.scheduler.scheduler, "root_key", lambda model, digest, salt: kv.blocks.root_key(model, "", salt))
+
+
+def leave_the_salt_out_of_the_key(patch):
+    patch(lora_cache.scheduler.scheduler, "root_key", lambda model, digest, salt: kv.blocks.root_key(model, digest, ""))
+
+
+def evict_the_source_of_a_copy(patch):
+    add = CopyQueue.add
+
+    def add_without_pinning(self, shipment):
+        add(self, shipment)
+        for entry in shipment.entries:
+            entry.copying = shipment.to_device
+
+    patch(CopyQueue, "add", add_without_pinning)
+    # Leave it to the machine, which sees only bytes.
+    patch("tests.support.simulator.rig.check_state", lambda rig: None)
+
+
+def move_the_end_of_a_copy(patch):
+    start = CopyQueue.start
+
+    def start_without_freezing(self):
+        copies = start(self)
+        for entry in self.entries():
+            entry.frozen = False
+        return copies
+
+    patch(CopyQueue, "start", start_without_freezing)
+
+
+def run_before_the_load_ends(patch):
+    patch(Request, "is_loading", lambda self: False)
+
+
+def trust_a_failed_copy(patch):
+    copy_finished = Pool.copy_finished
+    patch(Pool, "copy_finished", lambda self, copy, succeeded: copy_finished(self, copy, True))
+
+
+def keep_offsets_after_a_move(patch):
+    put = Zone.put
+
+    def put_unannounced(self, entry, piece, depth):
+        tables, entry.tables = entry.tables, {}
+        put(self, entry, piece, depth)
+        entry.tables = tables
+
+    patch(Zone, "put", put_unannounced)
+
+
+def compact_in_the_wrong_order(patch):
+    compact = Zone.compact
+    patch(Zone, "compact", lambda self: compact(self)[::-1])
+
+
+def evict_the_most_recently_used(patch):
+    idle = DeviceTier.idle
+    patch(DeviceTier, "idle", lambda self: reversed(list(idle(self))))
+
+
+def evict_an_adapter_before_kv(patch):
+    patch(HostTier, "next_victim", lambda self: next(iter([*self.idle_adapters, *self.idle_blocks])))
+
+
+def never_free_replaced_weights(patch):
+    patch(Catalog, "_free_if_unused", lambda self, weights: None)
+
+
+def let_pins_strand_requests(patch):
+    patch(DeviceRoom, "kv_bytes_beside", lambda self, weights: self._capacity_bytes)
+
+
+def ignore_the_watermark(patch):
+    try_to_admit = Scheduler._try_to_admit
+    patch(Scheduler, "_try_to_admit", lambda self, request, watermark, now: try_to_admit(self, request, 0, now))
+
+
+def never_stop_overtaking(patch):
+    patch(lora_cache.scheduler.scheduler, "MAX_OVERTAKES", 10**9)
+
+
+FAULTS = {
+    leak_the_adapters_device_pin: "device pins differ",
+    leave_the_adapter_out_of_the_key: "read other KV",
+    leave_the_salt_out_of_the_key: "read other KV",
+    evict_the_source_of_a_copy: "source changed",
+    move_the_end_of_a_copy: "a copy's",
+    run_before_the_load_ends: "a step read other",
+    trust_a_failed_copy: "a step read other",
+    keep_offsets_after_a_move: "read other KV",
+    compact_in_the_wrong_order: "a step read other",
+    evict_the_most_recently_used: "not the LRU",
+    evict_an_adapter_before_kv: "KV first",
+    never_free_replaced_weights: "nobody can reach",
+    let_pins_strand_requests: "hangs",
+    ignore_the_watermark: "crossed the watermark",
+    never_stop_overtaking: "overtaken too often",
+}
+
+
+@pytest.mark.parametrize("plant", FAULTS, ids=lambda plant: plant.__name__)
+def test_a_planted_fault_is_caught(plant, monkeypatch):
+    plant(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=FAULTS[plant]):
+        for seed in SEEDS:
+            Simulation(seed).run()

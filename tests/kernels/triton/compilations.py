@@ -1,0 +1,45 @@
+"""Runs `compile_ahead` in two processes of its own, where the interpreter is off."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from tests.support.paths import ROOT
+
+# The most shared memory that one program may have, from the CUDA programming guide.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+TUNED = [
+    f"{model}:{dtype}:{architecture}"
+    for dtype in ("float16", "bfloat16")
+    for architecture in SHARED_BYTES
+    for model in ("llama-3-8b", "qwen2.5-0.5b")
+]
+OTHERS = ["every-feature:float32:89", "gpt2:float16:89"]
+
+
+class Compilations(contextlib.ExitStack):
+    def __init__(self):
+        super().__init__()
+        halves = TUNED[:6] + OTHERS[:1], TUNED[6:] + OTHERS[1:]  # the two models share their SGMV kernels
+        self._running = [self._start(cases) for cases in halves]
+
+    def _start(self, cases):
+        command = [sys.executable, "-m", "tests.kernels.triton.compile_ahead", *cases]
+        root, variables = ROOT, os.environ | {"TRITON_INTERPRET": "0"}
+        output, errors = (self.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))  # noqa: SIM115
+        process = self.enter_context(subprocess.Popen(command, cwd=root, env=variables, stdout=output, stderr=errors))
+        self.callback(process.kill)
+        return process, output, errors
+
+    def kernels_by_case(self):
+        kernels = []
+        for process, output, errors in self._running:
+            process.wait()
+            output.seek(0)
+            errors.seek(0)
+            assert process.returncode == 0, errors.read()
+            kernels += map(json.loads, output)
+        return {case: [kernel for kernel in kernels if kernel["case"] == case] for case in TUNED + OTHERS}

@@ -1,0 +1,105 @@
+"""Compiles what a server would launch, for GPUs that are not here, and prints a line of JSON about each kernel.
+
+    python -m tests.kernels.triton.compile_ahead llama-3-8b:bfloat16:90 qwen2.5-0.5b:float16:80
+
+It needs a process of its own, since the other tests switch Triton to its interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from lora_cache.executor.decoder import Decoder
+from lora_cache.kernels.triton.backend import TritonKernels
+from lora_cache.kernels.triton.launch_table import launch_settings
+from lora_cache.kernels.triton.moves import copy_runs
+from lora_cache.kernels.triton.program import Beside, Launch
+from lora_cache.models.sharding import shard_spec
+from lora_cache.step.limits import BatchLimits
+from tests.support.kernel_cases import LLAMA_3_8B, QWEN_2_5_0_5B, SPECS, make_spec
+
+MODELS = {
+    "llama-3-8b": LLAMA_3_8B,
+    "qwen2.5-0.5b": QWEN_2_5_0_5B,
+    # Between them, these two take every branch that the first two compile away. The first has Gemma's wide heads.
+    "every-feature": make_spec(
+        hidden=2304, heads=8, kv_heads=4, head_size=256, mlp=9216, vocab=256000, rotated=96, windows=(512, None),
+        head_norms=True, post_norms=True, fused_qkv=True, activation="gelu_tanh", attention_softcap=50.0,
+        logit_softcap=30.0,
+    ),
+    "gpt2": shard_spec(SPECS["gpt2"], 2),
+}  # fmt: skip
+LIMITS = BatchLimits(max_batch_size=256, max_batch_tokens=8192, max_model_len=4096)
+
+
+@dataclass
+class AbsentGpu:
+    """Enough of a driver for Triton to specialise and compile a launch exactly as it would before running it."""
+
+    architecture: int
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+def launches(spec, dtype, architecture):
+    arena = torch.empty(1 << 36, dtype=torch.uint8, device="meta")
+    kernels = TritonKernels(spec, dtype, LIMITS, arena, settings=launch_settings(divmod(architecture, 10)))
+    kernels.record(Decoder(kernels, lambda name, shape: torch.empty(shape, dtype=dtype, device="meta")).forward)
+    operations = [each.side if isinstance(each, Beside) else each for each in kernels.operations]
+    move = Launch(copy_runs, None, (arena, arena, arena.view(torch.int64)))
+    return [*(each for each in operations if isinstance(each, Launch)), move]
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    used = {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", usage)}
+    ptx = compiled.asm["ptx"]
+    loads = [
+        int(lanes or 1) * int(bits) // 8
+        for lanes, bits in re.findall(r"ld\.global[\w.:]*?(?:\.v(\d))?\.\w(\d+)\s", ptx)
+    ]
+    loads += [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*,\s*(\w+)", ptx)]
+    return {
+        "kernel": compiled.name,
+        "registers": used["REG"],
+        "spilled_bytes": used["STACK"] + used["LOCAL"],
+        "shared_bytes": compiled.metadata.shared + used["SHARED"],
+        "loads_by_bytes": {size: loads.count(size) for size in sorted(set(loads))},
+        "tensor_core_instructions": len(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)", ptx)),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+        "uses_tf32": ".tf32" in ptx,
+    }
+
+
+def compile_model(spec, dtype, architecture):
+    """A description of each distinct kernel."""
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    distinct = {}
+    for launch in launches(replace(spec, layers=spec.layers[:3]), dtype, architecture):
+        compiled = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
+        distinct[compiled.hash] = compiled
+    return [describe(compiled) for compiled in distinct.values()]
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:]:
+        model, dtype, architecture = case.split(":")
+        for kernel in compile_model(MODELS[model], getattr(torch, dtype), int(architecture)):
+            print(json.dumps({"case": case} | kernel), flush=True)

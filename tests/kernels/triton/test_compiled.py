@@ -1,0 +1,32 @@
+"""Every kernel as a server would specialise it, compiled for real GPUs."""
+
+import pytest
+
+from tests.kernels.triton.compilations import OTHERS, SHARED_BYTES, TUNED
+
+KERNELS = {"shrink", "expand", "expand_heads", "add_and_normalise", "attend", "merge", "copy_runs"}
+# Biases and DoRA gains come a value to a thread. A matrix read that way would take dozens of loads.
+MOST_NARROW_LOADS = 8
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.mark.parametrize("case", TUNED + OTHERS)
+def test_every_kernel_fits_and_is_exact(compiled, case):
+    assert {kernel["kernel"] for kernel in compiled[case]} == KERNELS
+    for kernel in compiled[case]:
+        assert kernel["shared_bytes"] <= SHARED_BYTES[int(case.split(":")[-1])], kernel
+        assert kernel["atomics"] == 0, kernel
+        assert not kernel["uses_tf32"], kernel
+
+
+@pytest.mark.parametrize("case", TUNED)
+def test_no_spills_wide_loads_and_tensor_cores(compiled, case):
+    embedding_shrink, *others = compiled[case]  # it picks one value of each rank row, and multiplies nothing
+    assert embedding_shrink["spilled_bytes"] == 0
+    for kernel in others:
+        assert kernel["spilled_bytes"] == 0, kernel
+        assert kernel["loads_by_bytes"].get("16", 0) > 0, kernel
+        assert kernel["loads_by_bytes"].get("2", 0) <= MOST_NARROW_LOADS, kernel
+        multiplies = kernel["kernel"] in {"shrink", "expand", "expand_heads", "attend"}
+        assert (kernel["tensor_core_instructions"] > 0) == multiplies, kernel

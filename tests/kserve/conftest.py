@@ -1,9 +1,0 @@
-import pytest
-
-from tests.kserve.calls import connect
-
-
-@pytest.fixture
-def triton(server):
-    with connect(server) as client:
-        yield client

@@ -1,0 +1,90 @@
+"""`sample_on_device` against `sample_on_host`, for the same draws."""
+
+import random
+
+import pytest
+import torch
+
+from lora_cache import Sampling
+from lora_cache.sampling import device as device_sampling
+from lora_cache.sampling.device import queue_choices, sample_on_device
+from lora_cache.sampling.host import sample_on_host
+from lora_cache.sampling.state import SamplingState
+from tests.support.triton_rig import DEVICE
+
+VOCABULARY = 300
+
+
+def random_states(count, seed):
+    rng, states = random.Random(seed), []
+    for _ in range(count):
+        sampling = Sampling(
+            temperature=rng.choice([0, 1e-60, 0.4, 1, 2]),
+            top_k=rng.choice([0, 0, 1, 7, VOCABULARY, 10**9]),
+            top_p=rng.choice([0, 0, 1e-9, 0.51, 0.93, 1]),
+            repetition_penalty=rng.choice([0, 0, 0.7, 1.8]),
+            presence_penalty=rng.choice([0, 0, -1.5, 2]),
+            frequency_penalty=rng.choice([0, 0, 0.9]),
+            logit_bias=rng.choice([{}, {}, {3: 4.5, 299: -100, 0: 6}]),
+            min_tokens=rng.choice([0, 3]),
+            logprobs=rng.random() < 0.3,
+            top_logprobs=rng.choice([0, 0, 1, 5]),
+            seed=rng.getrandbits(32),
+        )
+        states.append(SamplingState(sampling, rng.sample(range(VOCABULARY), 80), ending_ids=range(0, VOCABULARY, 3)))
+    return states
+
+
+def assert_same_choices(logits, make_states, steps=6):
+    host_states, device_states = make_states(), make_states()
+    for _ in range(steps):
+        expected = sample_on_host(logits.clone(), host_states)
+        choices = sample_on_device(logits.to(DEVICE, copy=True), device_states)
+        assert [choice and choice.token_id for choice in choices] == [each and each.token_id for each in expected]
+        for row, choice, wanted, *states in zip(logits, choices, expected, host_states, device_states, strict=True):
+            if choice is None:
+                continue
+            assert choice.logprob == pytest.approx(wanted.logprob, abs=1e-5)
+            assert (choice.top_logprobs is None) == (wanted.top_logprobs is None)
+            if choice.top_logprobs:  # ties may name other tokens
+                values = list(choice.top_logprobs.values())
+                assert values == pytest.approx(list(wanted.top_logprobs.values()), abs=1e-5)
+                assert values == pytest.approx(row.log_softmax(0)[list(choice.top_logprobs)].tolist(), abs=1e-5)
+            for state in states:
+                state.record(choice.token_id)
+
+
+def random_logits(rows):
+    return 2 * torch.randn(rows, VOCABULARY, generator=torch.Generator().manual_seed(rows))
+
+
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("chunk_logits", [100, 7 * VOCABULARY, 1 << 22])
+def test_any_mix_of_settings(ties, chunk_logits, monkeypatch):
+    monkeypatch.setattr(device_sampling, "_CHUNK_LOGITS", chunk_logits)
+    logits = random_logits(100)
+    assert_same_choices(logits.round() if ties else logits, lambda: random_states(100, chunk_logits))
+
+
+def test_each_setting_alone():
+    for seed in range(60):
+        assert_same_choices(random_logits(1), lambda seed=seed: random_states(1, seed), steps=2)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_rows_that_are_not_finite(value):
+    logits = random_logits(60)
+    logits[::3, 17], logits[1::3] = value, value
+    assert_same_choices(logits, lambda: random_states(60, seed=1), steps=2)
+
+
+def test_no_rows():
+    assert sample_on_device(torch.empty(0, VOCABULARY, device=DEVICE), []) == []
+
+
+def test_nothing_is_read_back_before_the_results():
+    """Meta tensors have no values, so whatever would wait for a GPU raises."""
+    states = random_states(50, seed=2)
+    for state in states:
+        state.record(5)
+    assert queue_choices(torch.empty(50, VOCABULARY, device="meta"), states).shape == (50, 2 + 2 * 5)
