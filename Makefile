@@ -2,16 +2,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PRODUCT_INSTALLED := .venv/product-installed
 STUBS_ROOT := .
 
-.PHONY: demo test gpu-check lint format install proto check-proto constraints
+.PHONY: demo test test-slow test-oldest-triton gpu-check lint format install proto check-proto constraints
 
-demo: install
+demo: $(PRODUCT_INSTALLED)
 	$(BIN)/lora-cache demo
 
-# For example: make test ARGS="-x tests/engine". Torch gets one thread in each process, or they would spin for each other.
+# Torch gets one thread in each process, or they would spin for each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# For example: make test ARGS="-x tests/engine".
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
+
+# The compile checks again, on the oldest Triton that pyproject.toml allows.
+OLDEST_TRITON := .venv/triton-3.6.0
+test-oldest-triton: install $(OLDEST_TRITON)
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest tests/kernels/triton/test_compiled.py $(ARGS)
+
+.venv/triton-%: | $(BIN)/pip
+	$(BIN)/python -m pip install --no-deps --target $@ triton==$*
 
 # Installs and downloads nothing: it uses .venv if there is one, and otherwise the Python that has the machine's torch.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -36,9 +51,13 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lora-cache needs Python 3.11 or newer: set PYTHON")'
 	$(PYTHON) -m venv .venv
 
+$(PRODUCT_INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt --editable .
+	touch $@
+
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	touch $@ $(PRODUCT_INSTALLED)
 
 proto: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc --proto_path=proto \

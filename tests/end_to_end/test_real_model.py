@@ -19,6 +19,7 @@ CONFIGS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_equals_peft_in_float32(tmp_path):
     folders = {
         task_id: make_adapter(tmp_path / str(task_id), REAL_MODEL, task_id, **config)

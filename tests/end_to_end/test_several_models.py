@@ -58,6 +58,7 @@ def assert_is_peft(answer, model, adapter, prompt):
     assert answer.logprobs == pytest.approx(logprobs, abs=TOLERANCE), (model, adapter)
 
 
+@pytest.mark.slow
 def test_smollm2_and_distilgpt2_match_peft_under_pressure(tmp_path):
     models, tokens = [REAL_MODEL, "distilbert/distilgpt2"], 8
     cases = [(model, None) for model in models]

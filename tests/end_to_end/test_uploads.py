@@ -152,6 +152,7 @@ def private_bytes():
     return memory.rss - getattr(memory, "shared", 0)
 
 
+@pytest.mark.slow
 def test_an_adapter_over_2_gib_streams_in_bounded_memory(tmp_path):
     model = make_model(tmp_path / "model", num_hidden_layers=32, intermediate_size=8192, hidden_size=32)
     file_bytes = write_zero_adapter(tmp_path / "adapter", layers=32, hidden=32, intermediate=8192, rank=512)

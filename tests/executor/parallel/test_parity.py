@@ -95,6 +95,7 @@ def test_a_store_outlasts_a_change_of_ranks_and_churns_through_small_tiers(case_
         assert engine.get_adapter(5) == replace(whole[5], tiers=(Tier.DISK,))
 
 
+@pytest.mark.slow
 def test_three_ranks_of_the_real_model_equal_one(tmp_path):
     adapters = [
         make_adapter(tmp_path / "plain", REAL_MODEL, r=4, lora_alpha=4, target_modules=["q_proj", "v_proj", "lm_head"]),

@@ -8,6 +8,7 @@ import pytest
 from lora_cache.kernels.cpu.vectors import LANES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target, lanes, vector_fma",
     [

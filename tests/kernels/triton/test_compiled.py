@@ -8,7 +8,7 @@ KERNELS = {"shrink", "expand", "expand_heads", "add_and_normalise", "attend", "m
 # Biases and DoRA gains come a value to a thread. A matrix read that way would take dozens of loads.
 MOST_NARROW_LOADS = 8
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("case", TUNED + OTHERS)

@@ -19,6 +19,7 @@ def has_namespaces():
     return shutil.which("unshare") and subprocess.run(command).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not os.environ.get("CI") and not has_namespaces(), reason="needs Linux's user namespaces")
 def test_a_deployment(long_model, adapter_folders, tmp_path):
