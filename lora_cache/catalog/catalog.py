@@ -11,7 +11,7 @@ from kv.entry import Extent
 from kv.pool import Outcome, Pool
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.departures import Departures
-from lora_cache.catalog.leases import DeviceRoom, Lease, Weights
+from lora_cache.catalog.leases import AdapterVersion, DeviceRoom, Lease
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, ResourceExhaustedError
 from lora_cache.messages import Adapter, Tier
 from lora_cache.step.plan import ScheduledModel
@@ -28,10 +28,10 @@ class CopiesInFlightError(ResourceExhaustedError):
 
 
 @dataclass(eq=False)
-class Task:
+class AdapterSlot:
     """A known id. Without a store its weights are in the host tier, but for while a replace reuses their bytes."""
 
-    weights: Weights
+    weights: AdapterVersion
     name: str = ""
     pinned_in: Tier | None = None
 
@@ -41,8 +41,8 @@ class Upload:
     lora_task_id: int
     name: str
     extents: list[Extent]  # of the host tier, to be filled with the pieces end to end; empty for a no-op
-    weights: Weights
-    fallback: Weights | None  # the old weights, kept in case it is aborted
+    weights: AdapterVersion
+    fallback: AdapterVersion | None  # the old weights, kept in case it is aborted
     began_at: float
 
 
@@ -51,9 +51,9 @@ class Catalog:
         self.models = models
         self.room = DeviceRoom(pool.device.ledger.capacity_bytes, max(model.block_bytes for model in models))
         self.departures = Departures()
-        self.pins_to_load: dict[Weights, None] = {}  # device pins that have no place yet, oldest first
+        self.pins_to_load: dict[AdapterVersion, None] = {}  # device pins that have no place yet, oldest first
         self._pool = pool
-        self._tasks: dict[int, Task] = {}
+        self._tasks: dict[int, AdapterSlot] = {}
         self._sorted_ids = SortedSet()
         self._ids_by_name: dict[str, int] = {}
         self._uploads: dict[int, Upload] = {}
@@ -83,12 +83,12 @@ class Catalog:
         held = self._uploads.get(lora_task_id) or self._tasks.get(lora_task_id)
         return held.weights.model if held else None
 
-    def labels(self, adapters: Iterable[Weights]) -> builtins.list[str]:
+    def labels(self, adapters: Iterable[AdapterVersion]) -> builtins.list[str]:
         """Each one's name, or else its task id. Weights that were deleted or replaced have none."""
         tasks = ((weights, self._tasks.get(weights.lora_task_id)) for weights in dict.fromkeys(adapters))
         return [task.name or str(weights.lora_task_id) for weights, task in tasks if task and task.weights is weights]
 
-    def weights_of(self, lora_task_id: int, now: float) -> Weights:
+    def weights_of(self, lora_task_id: int, now: float) -> AdapterVersion:
         weights = self._task(lora_task_id, now).weights
         if not weights.on_host:
             raise ResourceExhaustedError(f"adapter {lora_task_id} is being replaced")
@@ -126,7 +126,7 @@ class Catalog:
             self.hold(task.weights)
             upload = Upload(lora_task_id, name, [], task.weights, None, now)
         else:
-            weights = Weights(lora_task_id, description, model)
+            weights = AdapterVersion(lora_task_id, description, model)
             fallback = self._store(weights, task)
             self.note_evictions(f"the upload of adapter {lora_task_id} needed {weights.size_bytes} bytes", now)
             upload = Upload(lora_task_id, name, [*weights.extents], weights, fallback, now)
@@ -178,7 +178,7 @@ class Catalog:
 
     # Serving.
 
-    def lease(self, weights: Weights | None, kv_bytes: int) -> Lease:
+    def lease(self, weights: AdapterVersion | None, kv_bytes: int) -> Lease:
         """`kv_bytes` must be within `room.kv_bytes_beside(weights)`. `hold` keeps the weights in the host tier."""
         lease = Lease(weights, kv_bytes)
         self.room.leases.add(lease)
@@ -195,18 +195,18 @@ class Catalog:
     def note_evictions(self, reason: str, now: float) -> None:
         """Call after whatever may have made the pool evict, saying what needed the bytes."""
         for weights, from_host in self._pool.take_evicted_adapters():
-            assert isinstance(weights, Weights)
+            assert isinstance(weights, AdapterVersion)
             self.departures.list_eviction(weights.lora_task_id, Tier.HOST if from_host else Tier.DEVICE, now, reason)
             if from_host:
                 self._evicted_from_host(weights, now, reason)
 
-    def _evicted_from_host(self, weights: Weights, now: float, reason: str) -> None:
+    def _evicted_from_host(self, weights: AdapterVersion, now: float, reason: str) -> None:
         self._remove(self._tasks[weights.lora_task_id], now, "evicted from the host tier", reason)
 
     # Holding weights.
 
-    def _swap_in(self, weights: Weights, name: str) -> Task:
-        task = self._tasks.setdefault(weights.lora_task_id, Task(weights))
+    def _swap_in(self, weights: AdapterVersion, name: str) -> AdapterSlot:
+        task = self._tasks.setdefault(weights.lora_task_id, AdapterSlot(weights))
         self._sorted_ids.add(weights.lora_task_id)
         if task.weights is not weights:
             self._drop_pin(task)
@@ -218,7 +218,7 @@ class Catalog:
         self.departures.forget(weights.lora_task_id, name)
         return task
 
-    def _store(self, weights: Weights, replacing: Task | None) -> Weights | None:
+    def _store(self, weights: AdapterVersion, replacing: AdapterSlot | None) -> AdapterVersion | None:
         """Gives the weights host bytes, held once. Returns the old weights, held too, unless their bytes were taken."""
         old = replacing.weights if replacing else None
         # Old weights that no request uses go before any other adapter does.
@@ -235,11 +235,11 @@ class Catalog:
         weights.holders = 1
         return None if doomed else old
 
-    def hold(self, weights: Weights) -> None:
+    def hold(self, weights: AdapterVersion) -> None:
         weights.holders += 1
         self._pool.host.pin(weights)
 
-    def let_go(self, weights: Weights) -> None:
+    def let_go(self, weights: AdapterVersion) -> None:
         weights.holders -= 1
         self._pool.host.unpin(weights)
         self._free_if_unused(weights)
@@ -249,15 +249,15 @@ class Catalog:
         if upload.fallback:
             self.let_go(upload.fallback)
 
-    def _free_if_unused(self, weights: Weights) -> None:
+    def _free_if_unused(self, weights: AdapterVersion) -> None:
         task = self._tasks.get(weights.lora_task_id)
         if not (weights.holders or weights.requests or (task and task.weights is weights)):
             self._free(weights)
 
-    def _free(self, weights: Weights) -> None:
+    def _free(self, weights: AdapterVersion) -> None:
         self._pool.discard(weights)
 
-    def _claim(self, task: Task, tier: Tier | None, incoming: Weights | None = None) -> None:
+    def _claim(self, task: AdapterSlot, tier: Tier | None, incoming: AdapterVersion | None = None) -> None:
         """Books the device bytes of a pin in `tier`, or raises. During a replace, enough for either weights."""
         weights = task.weights
         if upload := self._uploads.get(weights.lora_task_id):
@@ -269,7 +269,7 @@ class Catalog:
         else:
             self.room.claim(weights.lora_task_id, max(weights.size_bytes, incoming.size_bytes), None)
 
-    def _take_pin(self, task: Task) -> None:
+    def _take_pin(self, task: AdapterSlot) -> None:
         weights = task.weights
         if task.pinned_in and weights.resident:
             weights.pinned_in = task.pinned_in
@@ -280,7 +280,7 @@ class Catalog:
             else:
                 self.pins_to_load[weights] = None
 
-    def _drop_pin(self, task: Task) -> None:
+    def _drop_pin(self, task: AdapterSlot) -> None:
         weights = task.weights
         if weights in self.pins_to_load:
             del self.pins_to_load[weights]
@@ -292,7 +292,7 @@ class Catalog:
 
     # Checks.
 
-    def _task(self, lora_task_id: int, now: float) -> Task:
+    def _task(self, lora_task_id: int, now: float) -> AdapterSlot:
         if lora_task_id not in self._tasks:
             raise self.departures.not_found(lora_task_id, now)
         return self._tasks[lora_task_id]
@@ -309,7 +309,7 @@ class Catalog:
                 f"but the device tier has {device_bytes}: raise --device-cache"
             )
 
-    def _check_host_room(self, size_bytes: int, doomed: Weights | None) -> None:
+    def _check_host_room(self, size_bytes: int, doomed: AdapterVersion | None) -> None:
         unpinning_bytes = doomed.size_bytes if doomed and doomed.host_pins else 0
         outcome = self._pool.ask_to_store(size_bytes, unpinning_bytes=unpinning_bytes)
         if outcome is Outcome.REFUSED:
@@ -358,14 +358,14 @@ class Catalog:
         elif lora_task_id < 2 * _SMALL_IDS:  # the server would need billions of uploads to count beyond these
             self._large_ids_seen.add(lora_task_id)
 
-    def _rename(self, task: Task, name: str) -> None:
+    def _rename(self, task: AdapterSlot, name: str) -> None:
         if name in self._ids_by_name:
             self._tasks[self._ids_by_name[name]].name = ""
         self._ids_by_name.pop(task.name, None)
         self._ids_by_name[name] = task.weights.lora_task_id
         task.name = name
 
-    def _remove(self, task: Task, now: float, how: str, why: str = "") -> None:
+    def _remove(self, task: AdapterSlot, now: float, how: str, why: str = "") -> None:
         lora_task_id = task.weights.lora_task_id
         self._claim(task, None)
         self._drop_pin(task)
@@ -375,7 +375,7 @@ class Catalog:
         self.departures.record(lora_task_id, task.name, now, how, why)
         self._free_if_unused(task.weights)
 
-    def _describe(self, task: Task) -> Adapter:
+    def _describe(self, task: AdapterSlot) -> Adapter:
         weights, description = task.weights, task.weights.description
         return Adapter(
             lora_task_id=weights.lora_task_id,

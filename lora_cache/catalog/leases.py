@@ -10,7 +10,7 @@ from lora_cache.messages import Tier
 from lora_cache.step.plan import PlacedAdapter, ScheduledModel
 
 
-class Weights(Entry):
+class AdapterVersion(Entry):
     """One upload's weights. They outlive a replace or a delete for as long as a request holds them."""
 
     __slots__ = ("description", "holders", "lora_task_id", "model", "pinned_in", "placed", "reading", "requests")
@@ -33,7 +33,7 @@ class Weights(Entry):
     def describe(self, description: AdapterDescription) -> None:
         """Stored weights are known only by their size until they are read."""
         assert description.size_bytes == self.size_bytes and not self.on_device
-        unplaced = Weights(self.lora_task_id, description, self.model)
+        unplaced = AdapterVersion(self.lora_task_id, description, self.model)
         self.description, self.piece_bytes = description, unplaced.piece_bytes
         self.offsets, self.placed = unplaced.offsets, unplaced.placed
 
@@ -42,13 +42,15 @@ class Weights(Entry):
 class Lease:
     """An accepted request's claim on its weights, and the most KV that it will ever need."""
 
-    weights: Weights | None
+    weights: AdapterVersion | None
     kv_bytes: int
 
 
 class _Claim(NamedTuple):
     size_bytes: int
-    weights: Weights | None  # None during a replace, when requests on the old weights are about to need their own room
+    weights: (
+        AdapterVersion | None
+    )  # None during a replace, when requests on the old weights are about to need their own room
 
 
 class DeviceRoom:
@@ -61,7 +63,7 @@ class DeviceRoom:
         self._block_bytes = block_bytes
         self._claims: dict[int, _Claim] = {}
 
-    def kv_bytes_beside(self, weights: Weights | None) -> int:
+    def kv_bytes_beside(self, weights: AdapterVersion | None) -> int:
         """The most KV that a request on these weights can hold."""
         room = self._capacity_bytes - self.claimed_bytes
         if weights is None:
@@ -69,7 +71,7 @@ class DeviceRoom:
         claim = self._claims.get(weights.lora_task_id)
         return room if claim and claim.weights is weights else room - weights.size_bytes
 
-    def claim(self, lora_task_id: int, size_bytes: int, weights: Weights | None) -> None:
+    def claim(self, lora_task_id: int, size_bytes: int, weights: AdapterVersion | None) -> None:
         """Sets what an id's pin takes, or raises and changes nothing."""
         before = self._claims.get(lora_task_id)
         self._set(lora_task_id, _Claim(size_bytes, weights))

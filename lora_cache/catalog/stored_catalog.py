@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from kv.pool import Pool
 from lora_cache.adapters.layout import AdapterDescription
-from lora_cache.catalog.catalog import Catalog, Task
-from lora_cache.catalog.leases import Weights
+from lora_cache.catalog.catalog import AdapterSlot, Catalog
+from lora_cache.catalog.leases import AdapterVersion
 from lora_cache.errors import AlreadyExistsError, LoraCacheError, NotFoundError, ResourceExhaustedError
 from lora_cache.messages import Adapter, Tier
 from lora_cache.step.plan import ScheduledModel
 from lora_cache.store.record import Record
 
 
-class StoredWeights(Weights):
+class StoredWeights(AdapterVersion):
     __slots__ = ("problem", "record", "retired_elsewhere")
 
     def __init__(
@@ -28,7 +28,7 @@ class StoredWeights(Weights):
 class StoredCatalog(Catalog):
     def __init__(self, pool: Pool, models: Sequence[ScheduledModel]) -> None:
         super().__init__(pool, models)
-        self.pins_to_read: dict[Weights, None] = {}  # pinned, and not yet in the host tier
+        self.pins_to_read: dict[AdapterVersion, None] = {}  # pinned, and not yet in the host tier
         self._other_models: dict[int | str, str] = {}  # by the id and the name of adapters stored and not served
         self._other_names: dict[int, str] = {}
         self._retired: list[Record] = []
@@ -43,7 +43,7 @@ class StoredCatalog(Catalog):
         self._refuse_other_model(name, NotFoundError)
         return super().id_of(name, now)
 
-    def weights_of(self, lora_task_id: int, now: float) -> Weights:
+    def weights_of(self, lora_task_id: int, now: float) -> AdapterVersion:
         weights = self._task(lora_task_id, now).weights
         if not weights.resident:
             self.check_readable(weights)
@@ -95,7 +95,7 @@ class StoredCatalog(Catalog):
 
     # Reading into the host tier.
 
-    def check_readable(self, weights: Weights) -> None:
+    def check_readable(self, weights: AdapterVersion) -> None:
         """Raises if no amount of waiting would bring the weights into the host tier."""
         assert isinstance(weights, StoredWeights)
         if weights.record is None:
@@ -104,7 +104,7 @@ class StoredCatalog(Catalog):
         if not self._is_claimed(weights):
             self._check_beside_pins(weights.size_bytes, self._claimed_host_bytes)
 
-    def begin_read(self, weights: Weights, now: float) -> None:
+    def begin_read(self, weights: AdapterVersion, now: float) -> None:
         """Reserves host bytes, evicting if need be, or raises and changes nothing."""
         self._check_host_room(weights.size_bytes, None)
         self._pool.store(weights)
@@ -128,19 +128,19 @@ class StoredCatalog(Catalog):
 
     # Where it differs from a cache.
 
-    def _task(self, lora_task_id: int, now: float) -> Task:
+    def _task(self, lora_task_id: int, now: float) -> AdapterSlot:
         self._refuse_other_model(lora_task_id, NotFoundError)
         return super()._task(lora_task_id, now)
 
-    def _evicted_from_host(self, weights: Weights, now: float, reason: str) -> None:
+    def _evicted_from_host(self, weights: AdapterVersion, now: float, reason: str) -> None:
         """Nothing is lost."""
 
-    def _free(self, weights: Weights) -> None:
+    def _free(self, weights: AdapterVersion) -> None:
         super()._free(weights)
         if isinstance(weights, StoredWeights) and weights.record and not weights.retired_elsewhere:
             self._retired.append(weights.record)
 
-    def _claim(self, task: Task, tier: Tier | None, incoming: Weights | None = None) -> None:
+    def _claim(self, task: AdapterSlot, tier: Tier | None, incoming: AdapterVersion | None = None) -> None:
         lora_task_id = task.weights.lora_task_id
         size_bytes = max(task.weights.size_bytes, incoming.size_bytes if incoming else 0) if tier else 0
         others_bytes = self._claimed_host_bytes - self._host_claims.get(lora_task_id, 0)
@@ -153,28 +153,28 @@ class StoredCatalog(Catalog):
         if not size_bytes:
             del self._host_claims[lora_task_id]
 
-    def _take_pin(self, task: Task) -> None:
+    def _take_pin(self, task: AdapterSlot) -> None:
         super()._take_pin(task)
         if task.pinned_in and not task.weights.resident:
             self.pins_to_read[task.weights] = None
         else:
             self.pins_to_read.pop(task.weights, None)
 
-    def _drop_pin(self, task: Task) -> None:
+    def _drop_pin(self, task: AdapterSlot) -> None:
         self.pins_to_read.pop(task.weights, None)
         super()._drop_pin(task)
 
-    def _describe(self, task: Task) -> Adapter:
+    def _describe(self, task: AdapterSlot) -> Adapter:
         assert isinstance(task.weights, StoredWeights)
         adapter, problem = super()._describe(task), task.weights.problem
         return replace(
             adapter, tiers=(*adapter.tiers, Tier.DISK), warnings=adapter.warnings + (problem,) * bool(problem)
         )
 
-    def _is_claimed(self, weights: Weights) -> bool:
+    def _is_claimed(self, weights: AdapterVersion) -> bool:
         return weights.lora_task_id in self._host_claims and self.stored_weights(weights.lora_task_id) is weights
 
-    def _check_none_stranded(self, claimed_bytes: int, pinned: Weights, replacing: bool) -> None:
+    def _check_none_stranded(self, claimed_bytes: int, pinned: AdapterVersion, replacing: bool) -> None:
         """Pins may not take the bytes that an accepted request is waiting for."""
         room_bytes = self._pool.host.ledger.capacity_bytes - claimed_bytes
         for weights in {lease.weights for lease in self.room.leases if lease.weights}:

@@ -15,9 +15,9 @@ from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.leases import Weights
+from lora_cache.catalog.leases import AdapterVersion
 from lora_cache.catalog.stored_catalog import StoredCatalog
-from lora_cache.engine.admin.changes import Changes
+from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.shared_changes import SharedChanges
 from lora_cache.engine.admin.stored_changes import StoredChanges
 from lora_cache.engine.generation import Generation
@@ -96,15 +96,15 @@ class Engine:
             executor = start_executor(checkpoints, memory)
             self._loop = undo.enter_context(contextlib.closing(Loop(self._scheduler, executor)))
             if store and isinstance(self._catalog, StoredCatalog):
-                parts = self._loop, self._catalog, self._scheduler.host_queue
-                self._changes: Changes = (
+                parts = self._loop, self._catalog, self._scheduler.disk_queue
+                self._changes: AdapterAdmin = (
                     SharedChanges(*parts, store, self.models)
                     if isinstance(store, SharedStore)
                     else StoredChanges(*parts, store, self.models)
                 )
             else:
                 logger.info("This is a cache: an adapter is lost on eviction or restart. --adapter-store keeps them")
-                self._changes = Changes(self._loop, self._catalog)
+                self._changes = AdapterAdmin(self._loop, self._catalog)
             undo.pop_all()
         weakref.finalize(self, self._changes.close)
 
@@ -291,7 +291,7 @@ class Engine:
 
         def observe(_: float) -> tuple[set[int], set[int]]:
             on_device, idle_on_host = (
-                {entry.lora_task_id for entry in entries if isinstance(entry, Weights)}
+                {entry.lora_task_id for entry in entries if isinstance(entry, AdapterVersion)}
                 for entries in (self._pool.device.adapters, self._pool.host.idle_adapters)
             )
             return on_device, on_device | idle_on_host
@@ -300,8 +300,10 @@ class Engine:
 
     def activity(self) -> Activity:
         def observe(now: float) -> Activity:
-            on_device = (entry for entry in self._pool.device.adapters if isinstance(entry, Weights) and entry.ready)
-            queued = itertools.chain(self._scheduler.waiting, self._scheduler.host_queue.requests)
+            on_device = (
+                entry for entry in self._pool.device.adapters if isinstance(entry, AdapterVersion) and entry.ready
+            )
+            queued = itertools.chain(self._scheduler.waiting, self._scheduler.disk_queue.requests)
             waiting = (request.weights for request in queued if request.weights)
             stats = self._stats(now)
             pinned = sum(each.size_bytes for each in self._pool.device.adapters if each.device_pins or each.copying)

@@ -126,27 +126,27 @@ class Loop:
     def _run(self) -> None:
         try:
             with self._executor.on_device():
-                patience: float | None = None
+                poll_timeout: float | None = None
                 while self._refusal is None:
-                    self._run_commands(patience)
+                    self._run_commands(poll_timeout)
                     self._expire(time.monotonic())
-                    patience = 0 if self._step() else self._patience()
+                    poll_timeout = 0 if self._step() else self._poll_timeout()
         except BaseException as fault:
             logger.exception("the engine has failed")
             with self._gate:
                 self._refusal = _as_failure(fault)
         self._end_everything()
 
-    def _patience(self) -> float | None:
+    def _poll_timeout(self) -> float | None:
         if not self._scheduler.idle:
             return _COPY_POLL_SECONDS
         return _DEADLINE_POLL_SECONDS if self._jobs else None
 
-    def _run_commands(self, patience: float | None) -> None:
-        if patience != 0:
+    def _run_commands(self, poll_timeout: float | None) -> None:
+        if poll_timeout != 0:
             self._outbox.wake_readers()
             try:
-                self._commands.get(timeout=patience)()
+                self._commands.get(timeout=poll_timeout)()
             except queue.Empty:
                 return
         # Only those already here, so that a flood of commands cannot starve the steps.
@@ -254,7 +254,7 @@ class Loop:
             self._answer(job, self._refusal)
         self._jobs.clear()
         self._held.clear()
-        self._run_commands(patience=0)
+        self._run_commands(poll_timeout=0)
         self._outbox.wake_readers()
         self._executor.close()
         del self._executor  # gives the weights and the tiers back

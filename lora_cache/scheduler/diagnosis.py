@@ -15,7 +15,7 @@ _BUCKET_SECONDS = 0.25
 SHORTEST_STEP_SECONDS = 1e-6  # so that a step counts even if the clock did not tick
 
 
-class Limit(Enum):
+class StepBottleneck(Enum):
     """Why one step did no more than it did."""
 
     DEVICE_BYTES = auto()
@@ -29,39 +29,39 @@ class Limit(Enum):
 
 
 _VERDICTS = {
-    Limit.DEVICE_BYTES: (
+    StepBottleneck.DEVICE_BYTES: (
         Bottleneck.DEVICE_CACHE,
         "Requests waited or were preempted for room in the device tier {share}. Raise --device-cache{unpin}.",
     ),
-    Limit.WATERMARK: (
+    StepBottleneck.WATERMARK: (
         Bottleneck.DEVICE_CACHE,
         "Requests that would have fitted waited for the watermark {share}. Lower --watermark or raise --device-cache.",
     ),
-    Limit.BATCH_SIZE: (
+    StepBottleneck.BATCH_SIZE: (
         Bottleneck.BATCH_LIMIT,
         "Requests waited behind a full batch of {limits.max_batch_size} {share}. Raise --max-batch-size.",
     ),
-    Limit.BATCH_TOKENS: (
+    StepBottleneck.BATCH_TOKENS: (
         Bottleneck.COMPUTE,
         "Steps computed their full {limits.max_batch_tokens} tokens {share}. More cache would not help; a faster "
         "--device would, and a higher --max-batch-tokens may.",
     ),
-    Limit.BUSY: (
+    StepBottleneck.BUSY: (
         Bottleneck.COMPUTE,
         "Enough requests ran to keep the device busy, and none waited, {share}. More cache would not help; a faster "
         "--device would.",
     ),
-    Limit.COPIES: (
+    StepBottleneck.COPIES: (
         Bottleneck.ADAPTER_LOADING,
         "Most requests were waiting for adapters or KV to cross between the tiers {share}. Raise --device-cache, or "
         "pin the busiest adapters.",
     ),
-    Limit.DISK: (
+    StepBottleneck.DISK: (
         Bottleneck.ADAPTER_LOADING,
         "Most requests were waiting for adapters to come from the store {share}. Raise --host-cache, or pin the "
         "busiest adapters.",
     ),
-    Limit.FEW_REQUESTS: (
+    StepBottleneck.FEW_REQUESTS: (
         Bottleneck.LOW_CONCURRENCY,
         "Low concurrency: too few requests ran to fill a batch, and none waited, {share}. "
         "More cache would not help; send more requests at once.",
@@ -74,16 +74,18 @@ class Diagnosis:
 
     def __init__(self, limits: BatchLimits) -> None:
         self._limits = limits
-        self._buckets: deque[tuple[float, dict[Limit, float]]] = deque(maxlen=int(WINDOW_SECONDS / _BUCKET_SECONDS) + 1)
+        self._buckets: deque[tuple[float, dict[StepBottleneck, float]]] = deque(
+            maxlen=int(WINDOW_SECONDS / _BUCKET_SECONDS) + 1
+        )
 
-    def record(self, limit: Limit, started: float, ended: float) -> None:
+    def record(self, limit: StepBottleneck, started: float, ended: float) -> None:
         if not self._buckets or ended - self._buckets[-1][0] >= _BUCKET_SECONDS:
             self._buckets.append((ended, {}))
         seconds = self._buckets[-1][1]
         seconds[limit] = seconds.get(limit, 0.0) + max(ended - started, SHORTEST_STEP_SECONDS)
 
     def verdict(self, now: float, *, has_requests: bool, explicit_pin_bytes: int) -> tuple[Bottleneck, str]:
-        seconds: Counter[Limit] = Counter()
+        seconds: Counter[StepBottleneck] = Counter()
         for at, bucket in self._buckets:
             if now - at <= WINDOW_SECONDS:
                 seconds.update(bucket)

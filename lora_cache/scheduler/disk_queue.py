@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from itertools import islice
 
-from lora_cache.catalog.leases import Weights
+from lora_cache.catalog.leases import AdapterVersion
 from lora_cache.scheduler.request import Request
 
 MAX_OVERTAKES = 16  # in either tier, how many younger requests may pass one that does not fit
 
 
-class HostQueue:
+class DiskQueue:
     """Pure, like the scheduler. Requests pin nothing while they are here; each leaves through `release` or `remove`."""
 
     def __init__(self, release: Callable[[Request], None]) -> None:
         self.requests: dict[Request, None] = {}
         self._release = release
-        self._by_weights: dict[Weights, dict[Request, None]] = {}  # not resident; the longest wanted first
+        self._by_weights: dict[AdapterVersion, dict[Request, None]] = {}  # not resident; the longest wanted first
         self._held_back: dict[Request, None] = {}  # resident, but they would keep the first in line from its bytes
-        self._blocked: Weights | None = None  # the first in line, if it did not fit
+        self._blocked: AdapterVersion | None = None  # the first in line, if it did not fit
         self._overtakes = 0
 
     def add(self, request: Request) -> None:
@@ -41,15 +41,15 @@ class HostQueue:
             if not self._by_weights[request.weights]:
                 del self._by_weights[request.weights]
 
-    def waiting_for(self, weights: Weights) -> list[Request]:
+    def waiting_for(self, weights: AdapterVersion) -> list[Request]:
         return [*self._by_weights.get(weights, ())]
 
-    def arrived(self, weights: Weights) -> None:
+    def arrived(self, weights: AdapterVersion) -> None:
         for request in self._by_weights.pop(weights, ()):
             del self.requests[request]
             self._release(request)
 
-    def start_reads(self, most: int, start: Callable[[Weights], bool]) -> None:
+    def start_reads(self, most: int, start: Callable[[AdapterVersion], bool]) -> None:
         """`start` says whether the weights have left the line: false if they do not fit yet."""
         first_blocked = None
         wanted = (weights for weights in self._by_weights if not weights.on_host)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kv.blocks import BlockTable
 from kv.entry import Entry
-from lora_cache.catalog.leases import Lease, Weights
+from lora_cache.catalog.leases import AdapterVersion, Lease
 from lora_cache.messages import Tier
 from lora_cache.step.plan import PlacedAdapter, ScheduledModel
 
@@ -34,7 +34,7 @@ class Request:
     needed_bytes: int = 0  # when admission last refused it
 
     @property
-    def weights(self) -> Weights | None:
+    def weights(self) -> AdapterVersion | None:
         return self.lease.weights
 
     @property

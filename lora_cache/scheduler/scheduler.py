@@ -9,15 +9,15 @@ from kv.entry import Entry
 from kv.pool import Outcome, Pool, unpinned_bytes
 from kv.transfers import Copy, Transfers
 from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.leases import Weights
+from lora_cache.catalog.leases import AdapterVersion
 from lora_cache.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from lora_cache.messages import CacheStats, ModelStats, Tier
-from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, Limit, model_stats, tier_stats
-from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, HostQueue
+from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, StepBottleneck, model_stats, tier_stats
+from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, DiskQueue
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
 from lora_cache.step.limits import BLOCK_TOKENS
-from lora_cache.step.plan import Plan, ScheduledModel, Span
+from lora_cache.step.plan import ScheduledModel, Span, StepPlan
 
 __all__ = ["MAX_OVERTAKES", "Request", "Scheduler"]
 
@@ -38,7 +38,7 @@ class Scheduler:
     ) -> None:
         self.waiting: list[Request] = []  # both oldest first
         self.running: list[Request] = []
-        self.host_queue = HostQueue(self._enqueue)  # before `waiting`; always empty without a store
+        self.disk_queue = DiskQueue(self._enqueue)  # before `waiting`; always empty without a store
         self.preemptions = 0
         self._pool = pool
         self._catalog = catalog
@@ -49,17 +49,17 @@ class Scheduler:
         self._busy_rows = max(2, min(busy_rows, -(-limits.max_batch_size // 2)))
         self._requests: dict[int, Request] = {}
         self._diagnosis = Diagnosis(limits)
-        self._limit: Limit | None = None  # of the step under way
+        self._limit: StepBottleneck | None = None  # of the step under way
         self._step_began = 0.0
 
     @property
     def idle(self) -> bool:
-        """Nothing can happen until a request comes, or leaves `host_queue`."""
+        """Nothing can happen until a request comes, or leaves `disk_queue`."""
         return not (self.waiting or self.running or self._pool.copies or self._catalog.pins_to_load)
 
     @property
     def waiting_requests(self) -> int:
-        return len(self.waiting) + len(self.host_queue.requests)
+        return len(self.waiting) + len(self.disk_queue.requests)
 
     # The ways in and out.
 
@@ -100,7 +100,7 @@ class Scheduler:
             lease=self._catalog.lease(weights, kv_bytes),
             adapter_found_in=self._count_adapter_lookup(weights) if weights else None,
         )
-        self.host_queue.add(request)
+        self.disk_queue.add(request)
         return request
 
     def _enqueue(self, request: Request) -> None:
@@ -118,8 +118,8 @@ class Scheduler:
         request = self._requests.pop(request_id, None)
         if request is None:
             return
-        if request in self.host_queue.requests:
-            self.host_queue.remove(request)
+        if request in self.disk_queue.requests:
+            self.disk_queue.remove(request)
         else:
             if request.table.blocks:
                 self._leave_device(request)
@@ -145,7 +145,7 @@ class Scheduler:
     def copy_finished(self, copy: Copy, succeeded: bool) -> None:
         self._pool.copy_finished(copy, succeeded)
 
-    def plan(self) -> Plan:
+    def plan(self) -> StepPlan:
         """Shares the token budget among one model's ready requests: those one token behind, then the others."""
         decodes: list[Request] = []
         prefills: list[Request] = []
@@ -174,9 +174,9 @@ class Scheduler:
 
         if self._requests and not self._limit:
             self._limit = self._limit_of_batch(ready, budget_left=budget)
-        return Plan(model, spans)
+        return StepPlan(model, spans)
 
-    def commit(self, plan: Plan, sampled: Mapping[int, int], now: float) -> None:
+    def commit(self, plan: StepPlan, sampled: Mapping[int, int], now: float) -> None:
         """A span that should have sampled and did not has failed: it is finished, and its last KV is not kept."""
         self._lanes.charge(plan.model, max(now - self._step_began, SHORTEST_STEP_SECONDS))
         self._end_step(now)
@@ -193,7 +193,7 @@ class Scheduler:
 
     # The policy. Each stage returns what stopped it, if anything did, and then the later ones are skipped.
 
-    def _grow(self, now: float) -> Limit | None:
+    def _grow(self, now: float) -> StepBottleneck | None:
         """Gives a block to each request that has filled its last one, preempting the youngest if it must."""
         limit = None
         growing = [request for request in self.running if len(request.token_ids) > request.table.capacity_tokens]
@@ -202,7 +202,7 @@ class Scheduler:
             if growing[-1] is self.running[-1]:
                 needed_bytes -= growing.pop().model.block_bytes
             self._preempt(self.running[-1])
-            limit = Limit.DEVICE_BYTES
+            limit = StepBottleneck.DEVICE_BYTES
         if not growing:
             return limit
 
@@ -210,7 +210,7 @@ class Scheduler:
         outcome = self._pool.acquire(blocks, urgent=True)
         self._catalog.note_evictions(f"running requests needed {needed_bytes} bytes of KV", now)
         if outcome is Outcome.DEFERRED:
-            return limit or Limit.COPIES
+            return limit or StepBottleneck.COPIES
         for request, block in zip(growing, blocks, strict=True):
             request.table.append(block)
         return limit
@@ -223,13 +223,13 @@ class Scheduler:
         insort(self.waiting, request, key=_by_age)
         self.preemptions += 1
 
-    def _load_pins(self, now: float) -> Limit | None:
+    def _load_pins(self, now: float) -> StepBottleneck | None:
         outcome = self._catalog.load_pins(now)
         if outcome is Outcome.GRANTED or not self.waiting:
             return None
-        return Limit.DEVICE_BYTES if outcome is Outcome.REFUSED else Limit.COPIES
+        return StepBottleneck.DEVICE_BYTES if outcome is Outcome.REFUSED else StepBottleneck.COPIES
 
-    def _admit(self, now: float) -> Limit | None:
+    def _admit(self, now: float) -> StepBottleneck | None:
         """Admits in order of arrival, but lets requests that fit pass those that do not, up to a bound."""
         if not self.waiting:
             return None
@@ -246,7 +246,7 @@ class Scheduler:
                 continue
             is_full = lanes[model].running >= self._limits.max_batch_size
             if is_full or backlog[model] >= self._limits.max_batch_tokens:
-                limit = limit or (Limit.BATCH_SIZE if is_full else Limit.BATCH_TOKENS)
+                limit = limit or (StepBottleneck.BATCH_SIZE if is_full else StepBottleneck.BATCH_TOKENS)
                 del backlog[model]
                 if not backlog:
                     break
@@ -259,9 +259,11 @@ class Scheduler:
             outcome = Outcome.REFUSED if refused_lately else self._try_to_admit(request, watermark, now)
 
             if outcome is Outcome.DEFERRED:
-                return limit or Limit.COPIES
+                return limit or StepBottleneck.COPIES
             if outcome is Outcome.REFUSED:
-                limit = limit or (Limit.WATERMARK if request.needed_bytes <= room else Limit.DEVICE_BYTES)
+                limit = limit or (
+                    StepBottleneck.WATERMARK if request.needed_bytes <= room else StepBottleneck.DEVICE_BYTES
+                )
                 passed.append(request)
                 if request.times_overtaken >= MAX_OVERTAKES:
                     break
@@ -311,7 +313,7 @@ class Scheduler:
 
     # Acceptance.
 
-    def _find_weights(self, lora_task_id: int | None, now: float) -> Weights | None:
+    def _find_weights(self, lora_task_id: int | None, now: float) -> AdapterVersion | None:
         try:
             return None if lora_task_id is None else self._catalog.weights_of(lora_task_id, now)
         except NotFoundError:
@@ -319,7 +321,7 @@ class Scheduler:
             self._pool.host.ledger.adapters.misses += 1
             raise
 
-    def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, weights: Weights | None) -> int:
+    def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, weights: AdapterVersion | None) -> int:
         """Returns how many tokens the request can hold, when it runs alone."""
         needed = _blocks_for(prompt_tokens)
         without_pins = self._pool.device.ledger.capacity_bytes - (weights.size_bytes if weights else 0)
@@ -360,7 +362,7 @@ class Scheduler:
             adapter_evictions=self._catalog.departures.evictions(now),
         )
 
-    def _count_adapter_lookup(self, weights: Weights) -> Tier:
+    def _count_adapter_lookup(self, weights: AdapterVersion) -> Tier:
         if weights.ready:
             self._pool.device.ledger.adapters.hits += 1
             return Tier.DEVICE
@@ -378,14 +380,14 @@ class Scheduler:
         host.hits += from_host
         host.misses += wanted - found
 
-    def _limit_of_batch(self, ready: int, budget_left: int) -> Limit:
+    def _limit_of_batch(self, ready: int, budget_left: int) -> StepBottleneck:
         if not budget_left:
-            return Limit.BATCH_TOKENS
-        if len(self.host_queue.requests) > len(self.running):
-            return Limit.DISK
+            return StepBottleneck.BATCH_TOKENS
+        if len(self.disk_queue.requests) > len(self.running):
+            return StepBottleneck.DISK
         if 2 * ready <= len(self.running):
-            return Limit.COPIES
-        return Limit.BUSY if ready >= self._busy_rows else Limit.FEW_REQUESTS
+            return StepBottleneck.COPIES
+        return StepBottleneck.BUSY if ready >= self._busy_rows else StepBottleneck.FEW_REQUESTS
 
     def _end_step(self, now: float) -> None:
         """A step with an empty plan has no commit, so the next `prepare` ends it."""

@@ -38,7 +38,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     """Valid until it is committed: the offset tables are the pool's own, not copies."""
 
     model: ScheduledModel  # a step runs one

@@ -11,7 +11,7 @@ from lora_cache.engine.admin.stored_changes import StoredChanges
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.errors import LoraCacheError
-from lora_cache.scheduler.disk_queue import HostQueue
+from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.store.shared import SharedStore
 
 logger = logging.getLogger("lora_cache")
@@ -25,7 +25,7 @@ class SharedChanges(StoredChanges):
     _store: SharedStore
 
     def __init__(
-        self, loop: Loop, catalog: StoredCatalog, queue: HostQueue, store: SharedStore, models: Sequence[ServedModel]
+        self, loop: Loop, catalog: StoredCatalog, queue: DiskQueue, store: SharedStore, models: Sequence[ServedModel]
     ) -> None:
         self._turn_lock, self._has_turn = threading.RLock(), False
         self._closed = threading.Event()

@@ -9,33 +9,33 @@ from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.shards import values_by_devices
 from lora_cache.catalog.catalog import check_pin_tier
 from lora_cache.catalog.stored_catalog import StoredCatalog, StoredWeights
-from lora_cache.engine.admin.changes import Changes
-from lora_cache.engine.admin.mirror import Mirror
-from lora_cache.engine.admin.reader import Reader
+from lora_cache.engine.admin.admin import AdapterAdmin
+from lora_cache.engine.admin.disk_loader import DiskLoader
+from lora_cache.engine.admin.store_sync import StoreSync
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, ResourceExhaustedError
 from lora_cache.messages import Adapter, Tier
-from lora_cache.scheduler.disk_queue import HostQueue
+from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.store.record import Record
 from lora_cache.store.store import DamagedError, Store
 
 
-class StoredChanges(Changes):
+class StoredChanges(AdapterAdmin):
     _catalog: StoredCatalog
 
     def __init__(
         self,
         loop: Loop,
         catalog: StoredCatalog,
-        queue: HostQueue,
+        queue: DiskQueue,
         store: Store,
         models: Sequence[ServedModel],
     ) -> None:
         super().__init__(loop, catalog)
         self._store, self._models = store, models
-        self._mirror = Mirror(catalog, store, models)
-        self._reader = Reader(loop, catalog, queue, self._read, store.remove_folder)
+        self._mirror = StoreSync(catalog, store, models)
+        self._reader = DiskLoader(loop, catalog, queue, self._read, store.remove_folder)
 
         def start(now: float) -> None:
             self._mirror.restore(now)

@@ -11,7 +11,7 @@ from lora_cache.adapters.layout import AdapterDescription, Layout
 from lora_cache.adapters.prepare import read_layout
 from lora_cache.adapters.shards import values_by_devices
 from lora_cache.catalog.stored_catalog import StoredCatalog, StoredWeights
-from lora_cache.engine.admin.reader import unreadable
+from lora_cache.engine.admin.disk_loader import unreadable
 from lora_cache.engine.model import ServedModel
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import Tier
@@ -23,7 +23,7 @@ logger = logging.getLogger("lora_cache")
 _NO_MODULES, _NO_SCALES = np.zeros(0, np.int64), np.zeros(0, np.float32)
 
 
-class Mirror:
+class StoreSync:
     """Its methods are for the engine's thread, while the store does not change. Weights are read later."""
 
     def __init__(self, catalog: StoredCatalog, store: Store, models: Sequence[ServedModel]) -> None:

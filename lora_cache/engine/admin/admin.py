@@ -16,7 +16,7 @@ from lora_cache.messages import Adapter, Tier
 T = TypeVar("T")
 
 
-class Changes:
+class AdapterAdmin:
     """Hold `lock` around each."""
 
     def __init__(self, loop: Loop, catalog: Catalog) -> None:

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.adapters.prepare import PreparedAdapter
-from lora_cache.catalog.leases import Weights
+from lora_cache.catalog.leases import AdapterVersion
 from lora_cache.catalog.stored_catalog import StoredCatalog, StoredWeights
 from lora_cache.engine.loop import Loop
 from lora_cache.errors import LoraCacheError, ResourceExhaustedError
-from lora_cache.scheduler.disk_queue import HostQueue
+from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.store.store import DamagedError
 
 logger = logging.getLogger("lora_cache")
@@ -20,20 +20,20 @@ logger = logging.getLogger("lora_cache")
 MAX_READS = 4
 
 
-class Reader:
+class DiskLoader:
     """Its methods are for the engine's thread, but for `fill`."""
 
     def __init__(
         self,
         loop: Loop,
         catalog: StoredCatalog,
-        queue: HostQueue,
+        queue: DiskQueue,
         read_files: Callable[[StoredWeights, list[memoryview]], AdapterDescription],
         remove_folder: Callable[[str], None],
     ) -> None:
         self._loop, self._catalog, self._queue = loop, catalog, queue
         self._read_files, self._remove_folder = read_files, remove_folder
-        self._reads: dict[Weights, Future[None]] = {}
+        self._reads: dict[AdapterVersion, Future[None]] = {}
         self._threads = ThreadPoolExecutor(MAX_READS + 1, "lora-cache store")
 
     def close(self) -> None:
@@ -48,7 +48,7 @@ class Reader:
         for record in self._catalog.take_retired():
             self._threads.submit(self._remove_folder, record.folder)
 
-    def read(self, weights: Weights, now: float) -> Future[None] | None:
+    def read(self, weights: AdapterVersion, now: float) -> Future[None] | None:
         """The read under way, which it starts if need be. Raises if the weights do not fit now."""
         assert isinstance(weights, StoredWeights)
         if not weights.on_host:
@@ -81,7 +81,7 @@ class Reader:
 
         self._loop.call(finish)
 
-    def _try_to_read(self, weights: Weights, now: float) -> bool:
+    def _try_to_read(self, weights: AdapterVersion, now: float) -> bool:
         try:
             self._catalog.check_readable(weights)
         except LoraCacheError as error:  # pins have taken its room since it was asked for
@@ -105,7 +105,7 @@ class Reader:
             for request in self._queue.waiting_for(weights):
                 self._loop.accept_again(request.request_id)
 
-    def _fail_requests(self, weights: Weights, error: LoraCacheError) -> None:
+    def _fail_requests(self, weights: AdapterVersion, error: LoraCacheError) -> None:
         for request in self._queue.waiting_for(weights):
             self._loop.fail(request.request_id, type(error)(*error.args))
 
