@@ -65,7 +65,7 @@ class Server:
         started = thread_time()
         transfers = self.scheduler.prepare(now=0)
         for copy in transfers.copies:
-            self.scheduler.copy_finished(copy, succeeded=True)
+            self.scheduler.copy_finished(copy)
         plan = self.scheduler.plan()
         sampling = build_batch(plan.spans).sampled_request_ids
         planning_seconds = thread_time() - started
@@ -125,7 +125,7 @@ def operation_microseconds(entries: int, operations: int) -> float:
         pool.release([pool.publish(blocks[-1], next(keys).to_bytes(32))])
         pool.save_ahead(BLOCK_BYTES)
         for copy in pool.take_transfers().copies:
-            pool.copy_finished(copy, succeeded=True)
+            pool.copy_finished(copy)
 
     while not pool.host.ledger.blocks.evictions:
         operate()

@@ -7,8 +7,6 @@ from itertools import chain
 from kv.entry import Entry
 from kv.transfers import Copy, Run, join_runs
 
-MAX_LOAD_ATTEMPTS = 8
-
 
 @dataclass
 class Shipment:
@@ -16,7 +14,6 @@ class Shipment:
 
     entries: list[Entry]
     to_device: bool
-    attempts: int = 0
 
 
 class CopyQueue:
@@ -31,8 +28,6 @@ class CopyQueue:
         return chain.from_iterable(shipment.entries for shipment in (*self._queued, *self._in_flight.values()))
 
     def add(self, shipment: Shipment) -> None:
-        if shipment.attempts == MAX_LOAD_ATTEMPTS:
-            raise RuntimeError(f"a copy to the device tier failed {MAX_LOAD_ATTEMPTS} times")
         for entry in shipment.entries:
             entry.copying, entry.loading = True, shipment.to_device
         self._queued.append(shipment)
@@ -41,7 +36,6 @@ class CopyQueue:
         """Offsets are read only now, so a queued entry is still free to move."""
         copies = []
         for shipment in self._queued:
-            shipment.attempts += 1
             runs: list[Run] = []
             for entry in shipment.entries:
                 entry.frozen = True

@@ -152,16 +152,13 @@ class Pool:
         moves, self.device.arena.moves = self.device.arena.moves, []
         return Transfers(moves, self.copies.start())
 
-    def copy_finished(self, copy: Copy, succeeded: bool) -> None:
+    def copy_finished(self, copy: Copy) -> None:
         shipment = self.copies.end(copy)
-        if shipment.to_device and not succeeded:
-            self.copies.add(shipment)
-            return
         for entry in reversed(shipment.entries):
             self.host.unpin(entry)
             if entry.unwanted:
                 self.discard(entry)
-            elif not entry.is_adapter and (shipment.to_device or not succeeded):
+            elif not entry.is_adapter and shipment.to_device:
                 self._remove_from_host(entry)  # after a load, the room is better spent on a block that is not here
 
     def device_pinned_bytes(self) -> int:

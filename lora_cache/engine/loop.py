@@ -184,8 +184,8 @@ class Loop:
         transfers = self._scheduler.prepare(time.monotonic())
         self._loads_started_at |= {copy: time.monotonic() for copy in transfers.copies if copy.is_adapter}
         self._executor.tiers.start(transfers)
-        for copy, succeeded in self._executor.tiers.finished_copies():
-            self._scheduler.copy_finished(copy, succeeded)
+        for copy in self._executor.tiers.finished_copies():
+            self._scheduler.copy_finished(copy)
             if copy.is_adapter:
                 self.timings.adapter_load.observe(time.monotonic() - self._loads_started_at.pop(copy))
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from kv.transfers import Copy, Transfers
 from lora_cache.device import allocate_ram, explain_out_of_memory, on_device
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.executor.tiers import FinishedCopy
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES, Mover
 from lora_cache.units import format_bytes
 
@@ -46,12 +45,12 @@ class CudaTiers:
                         target[to_byte : to_byte + size].copy_(source[from_byte : from_byte + size], non_blocking=True)
                 self._in_flight[copy.to_device].append((copy, stream.record_event()))
 
-    def finished_copies(self) -> list[FinishedCopy]:
+    def finished_copies(self) -> list[Copy]:
         """Those that ended since the last call. Never waits. A failed copy spoils the whole context, so it raises."""
         finished = []
         for queue in self._in_flight.values():
             while queue and queue[0][1].query():
-                finished.append(FinishedCopy(queue.popleft()[0], succeeded=True))
+                finished.append(queue.popleft()[0])
         return finished
 
     def close(self) -> None:

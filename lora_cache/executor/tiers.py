@@ -2,17 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
 from kv.transfers import Copy, Run, Transfers
 from lora_cache.device import allocate_ram
-
-
-class FinishedCopy(NamedTuple):
-    copy: Copy
-    succeeded: bool
 
 
 class Tiers(Protocol):
@@ -21,7 +16,7 @@ class Tiers(Protocol):
 
     def start(self, transfers: Transfers) -> None: ...
 
-    def finished_copies(self) -> list[FinishedCopy]: ...
+    def finished_copies(self) -> list[Copy]: ...
 
     def close(self) -> None: ...
 
@@ -32,16 +27,16 @@ class RamTiers:
     def __init__(self, device_bytes: int, host_bytes: int, host_file: int | None = None) -> None:
         self.device = allocate_ram(device_bytes)
         self.host = allocate_ram(host_bytes, host_file)
-        self._finished: list[FinishedCopy] = []
+        self._finished: list[Copy] = []
 
     def start(self, transfers: Transfers) -> None:
         _move(self.device, self.device, transfers.moves)
         for copy in transfers.copies:
             source, target = (self.host, self.device) if copy.to_device else (self.device, self.host)
             _move(source, target, copy.runs)
-            self._finished.append(FinishedCopy(copy, succeeded=True))
+            self._finished.append(copy)
 
-    def finished_copies(self) -> list[FinishedCopy]:
+    def finished_copies(self) -> list[Copy]:
         """Those that ended since the last call. Never waits."""
         finished, self._finished = self._finished, []
         return finished

@@ -142,8 +142,8 @@ class Scheduler:
         self._pool.save_ahead(sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items()))
         return self._pool.take_transfers()
 
-    def copy_finished(self, copy: Copy, succeeded: bool) -> None:
-        self._pool.copy_finished(copy, succeeded)
+    def copy_finished(self, copy: Copy) -> None:
+        self._pool.copy_finished(copy)
 
     def plan(self) -> StepPlan:
         """Shares the token budget among one model's ready requests: those one token behind, then the others."""

@@ -8,7 +8,6 @@ from kv.arena import Zone
 from kv.copies import CopyQueue
 from kv.device import DeviceTier
 from kv.host import HostTier
-from kv.pool import Pool
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.leases import DeviceRoom
 from lora_cache.scheduler.request import Request
@@ -90,11 +89,6 @@ def run_before_the_load_ends(patch):
     patch(Request, "is_loading", lambda self: False)
 
 
-def trust_a_failed_copy(patch):
-    copy_finished = Pool.copy_finished
-    patch(Pool, "copy_finished", lambda self, copy, succeeded: copy_finished(self, copy, True))
-
-
 def keep_offsets_after_a_move(patch):
     put = Zone.put
 
@@ -144,7 +138,6 @@ FAULTS = {
     evict_the_source_of_a_copy: "source changed",
     move_the_end_of_a_copy: "a copy's",
     run_before_the_load_ends: "a step read other",
-    trust_a_failed_copy: "a step read other",
     keep_offsets_after_a_move: "read other KV",
     compact_in_the_wrong_order: "a step read other",
     evict_the_most_recently_used: "not the LRU",

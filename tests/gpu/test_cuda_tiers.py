@@ -22,7 +22,7 @@ def wait_for(tiers, copies):
     while len(finished) < len(copies):
         finished += tiers.finished_copies()
         time.sleep(0.001)
-    assert {each.copy for each in finished if each.succeeded} == set(copies)
+    assert set(finished) == set(copies)
 
 
 def test_the_same_bytes_as_in_ram(gpu):

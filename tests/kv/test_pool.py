@@ -77,8 +77,8 @@ class Bench:
         transfers = self.pool.take_transfers()
         self.machine.start(transfers)
         for copy in transfers.copies:
-            self.machine.end(copy, succeeded=True)
-            self.pool.copy_finished(copy, succeeded=True)
+            self.machine.end(copy)
+            self.pool.copy_finished(copy)
         return transfers.copies
 
     def check(self):

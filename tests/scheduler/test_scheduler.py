@@ -2,7 +2,6 @@
 
 import pytest
 
-from kv.copies import MAX_LOAD_ATTEMPTS
 from lora_cache.errors import InvalidArgumentError, ResourceExhaustedError
 from lora_cache.messages import Bottleneck, Tier
 from lora_cache.scheduler.diagnosis import WINDOW_SECONDS
@@ -158,17 +157,6 @@ def test_adapters_may_come_and_go_while_two_requests_decode():
             rig.step()
     assert [len(client.output) for client in clients] == [40, 40]
     assert rig.stats().host.adapters.evictions >= 5
-
-
-def test_a_failed_load_is_tried_again_but_not_for_ever():
-    rig = Rig()
-    rig.upload(1)
-    rig.submit([0], 1)
-    for _ in range(MAX_LOAD_ATTEMPTS - 1):
-        rig.end_copy(*rig.prepare().copies, succeeded=False)
-        assert not rig.execute().spans
-    with pytest.raises(RuntimeError, match="failed 8 times"):
-        rig.end_copy(*rig.prepare().copies, succeeded=False)
 
 
 # Leaks.

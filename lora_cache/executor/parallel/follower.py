@@ -22,7 +22,7 @@ from lora_cache.step.batch import Batch
 
 class Order(Enum):
     TRANSFER = auto()  # the transfers, and a number for each copy
-    REPORT = auto()  # answered with the number of each copy that has ended since, and whether it succeeded
+    REPORT = auto()  # answered with the number of each copy that has ended since
     STEP = auto()  # the model's index and the batch
 
 
@@ -54,7 +54,7 @@ def follow(
                     executor.tiers.start(transfers)
                 case (Order.REPORT,):
                     ended = executor.tiers.finished_copies()
-                    connection.send([(numbers.pop(copy), succeeded) for copy, succeeded in ended])
+                    connection.send([numbers.pop(copy) for copy in ended])
                 case Order.STEP, model_index, batch:
                     run_step(executor, group, model_index, batch)
 

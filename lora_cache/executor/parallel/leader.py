@@ -11,7 +11,7 @@ from lora_cache.executor.local import Executor
 from lora_cache.executor.parallel.follower import Order, run_step
 from lora_cache.executor.parallel.group import TIMEOUT_SECONDS, group_for
 from lora_cache.executor.parallel.workers import Workers
-from lora_cache.executor.tiers import FinishedCopy, Tiers
+from lora_cache.executor.tiers import Tiers
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.models.checkpoint import Checkpoint
@@ -75,7 +75,6 @@ class Leader(Executor):
 class _Progress:
     copy: Copy
     ranks_left: int
-    succeeded: bool = True
 
 
 class _EveryRanksTiers:
@@ -94,21 +93,20 @@ class _EveryRanksTiers:
                 self._workers.send(Order.TRANSFER, transfers, list(map(id, transfers.copies)))
             self._own.start(transfers)
 
-    def finished_copies(self) -> list[FinishedCopy]:
+    def finished_copies(self) -> list[Copy]:
         """Waits for the workers' answers, and not for their copies."""
         if not self._in_flight:
             return []
         with self._workers.explaining():
             self._workers.send(Order.REPORT)
             reports = self._workers.receive()
-        own = [(id(copy), succeeded) for copy, succeeded in self._own.finished_copies()]
+        own = map(id, self._own.finished_copies())
         finished = []
-        for number, succeeded in itertools.chain(own, *reports):
+        for number in itertools.chain(own, *reports):
             progress = self._in_flight[number]
             progress.ranks_left -= 1
-            progress.succeeded &= succeeded
             if not progress.ranks_left:
-                finished.append(FinishedCopy(self._in_flight.pop(number).copy, progress.succeeded))
+                finished.append(self._in_flight.pop(number).copy)
         return finished
 
     def close(self) -> None:

@@ -59,14 +59,13 @@ class Machine:
             for _, target, size in copy.runs:
                 write(targets, target, [mark] * size)
 
-    def end(self, copy, succeeded):
+    def end(self, copy):
         sources, targets = self._ends(copy)
         mark, snapshots = self.in_flight.pop(copy)
         for (source, target, size), cells in zip(copy.runs, snapshots, strict=True):
             assert read(sources, source, size) == cells, "a copy's source changed while it was read"
             assert read(targets, target, size) == [mark] * size, "a copy's target was written by something else"
-            if succeeded:
-                write(targets, target, cells)
+            write(targets, target, cells)
 
     def execute(self, model, span, client):
         """Reads the adapter and the context, writes the span's KV, and returns the next token."""

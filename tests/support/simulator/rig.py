@@ -168,9 +168,9 @@ class Rig:
         self.check()
         return transfers
 
-    def end_copy(self, copy, succeeded=True):
-        self.machine.end(copy, succeeded)
-        self.scheduler.copy_finished(copy, succeeded)
+    def end_copy(self, copy):
+        self.machine.end(copy)
+        self.scheduler.copy_finished(copy)
         self.check()
 
     def end_copies(self):

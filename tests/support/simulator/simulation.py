@@ -80,7 +80,7 @@ class Simulation:
         rig.prepare()
         for copy in random.sample(list(rig.machine.in_flight), len(rig.machine.in_flight)):
             if random.random() < self.copy_end_chance:
-                rig.end_copy(copy, succeeded=on_cpu or random.random() > 0.1)
+                rig.end_copy(copy)
         running = [request.model for request in rig.scheduler.running]
         plan = rig.execute(fails=lambda: random.random() < 0.005)
         if on_cpu and sum(len(span.token_ids) for span in plan.spans) < rig.limits.max_batch_tokens:
