@@ -44,6 +44,8 @@ class Sampling:
     logprobs: bool = False
     top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    prompt_logprobs: bool = False  # report the log-probability of each prompt token but the first
+    prompt_only: bool = False  # read the prompt, and generate nothing
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):  # one stop, not a stop for each of its characters
@@ -84,6 +86,9 @@ class Completion:
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     adapter_digest: str = ""
+    # Each has an entry for every prompt token but the first. In a stream they come whole, in the first piece.
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -143,6 +143,10 @@ def encode_completion(completion: Completion) -> pb.GenerateResponse:
         response.logprobs.extend(completion.logprobs)
     for likeliest in completion.top_logprobs:
         response.top_logprobs.add(token_ids=list(likeliest), logprobs=list(likeliest.values()))
+    if completion.prompt_logprobs:
+        response.prompt_logprobs.extend(completion.prompt_logprobs)
+    for likeliest in completion.prompt_top_logprobs:
+        response.prompt_top_logprobs.add(token_ids=list(likeliest), logprobs=list(likeliest.values()))
     if completion.finish_reason:
         response.finish_reason = _REASONS[completion.finish_reason]
     if usage := completion.usage:
@@ -158,11 +162,17 @@ def decode_completion(response: pb.GenerateResponse) -> Completion:
         text=response.text,
         token_ids=response.token_ids[:],
         logprobs=response.logprobs[:],
-        top_logprobs=[dict(zip(top.token_ids, top.logprobs, strict=True)) for top in response.top_logprobs[:]],
+        top_logprobs=_decode_likeliest(response.top_logprobs[:]),
         finish_reason=_REASONS_BY_NUMBER.get(response.finish_reason),
         usage=usage,
         adapter_digest=response.adapter_digest,
+        prompt_logprobs=response.prompt_logprobs[:],
+        prompt_top_logprobs=_decode_likeliest(response.prompt_top_logprobs[:]),
     )
+
+
+def _decode_likeliest(positions: list[pb.TopLogprobs]) -> list[dict[int, float]]:
+    return [dict(zip(top.token_ids, top.logprobs, strict=True)) for top in positions]
 
 
 def encode_adapter(adapter: Adapter) -> pb.Adapter:
