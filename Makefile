@@ -31,9 +31,7 @@ test-oldest-triton: install $(OLDEST_TRITON)
 # Installs and downloads nothing: it uses .venv if there is one, and otherwise the Python that has the machine's torch.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "gpu-check needs an NVIDIA GPU, and torch sees none")'
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -rs tests/kernels/triton tests/sampling/test_device.py tests/gpu --ignore tests/kernels/triton/test_compiled.py
-	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu_speed.py
+	$(GPU_PYTHON) scripts/gpu_check.py
 
 lint: install check-proto
 	$(BIN)/ruff check .

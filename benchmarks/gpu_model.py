@@ -1,79 +1,112 @@
-"""A model of random weights on the Triton kernels, with rank-16 adapters and KV laid out by hand."""
+"""What the GPU benchmarks share: a model's shape, random weights, and steps on adapters and KV laid out by hand."""
 
 import random
 import statistics
 import sys
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+import triton
 
+from lora_cache.adapters.layout import LoraShape, lay_out
 from lora_cache.executor.decoder import Decoder
-from lora_cache.kernels.backends import backend_class
-from lora_cache.models.spec import ModelSpec
+from lora_cache.kernels.triton.backend import TritonKernels
+from lora_cache.kernels.triton.launch_table import LaunchSettings
+from lora_cache.kernels.triton.program import Operation, capture
+from lora_cache.models.families import spec_from_config
 from lora_cache.step.batch import Batch, build_batch
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.step.plan import PlacedAdapter, Span
-from tests.support.kernel_cases import plain_layout
 
 RANK = 16
 DTYPE = torch.bfloat16
-MAX_BATCH_TOKENS = 2048
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 65536,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+}
 
 
 def require_gpu() -> torch.device:
     if not torch.cuda.is_available():
         sys.exit(f"This needs an NVIDIA GPU, and torch {torch.__version__} sees none.")
-    device = torch.device("cuda", 0)
-    print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
-    return device
+    print(f"{torch.cuda.get_device_properties(0).name}, torch {torch.__version__}, Triton {triton.__version__}")
+    return torch.device("cuda", 0)
 
 
-def median_seconds(action: Callable[[], object], repeats: int = 30) -> float:
+def median_seconds(action: Callable[[], object], repeats: int) -> float:
+    """Times rounds of `repeats` calls, so that the wait at the end of a round counts for little."""
+    action()
     times = []
-    for _ in range(1 + repeats):
+    for _ in range(min(repeats, 5)):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        action()
+        for _ in range(repeats):
+            action()
         torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        times.append((time.perf_counter() - start) / repeats)
+    return statistics.median(times)
+
+
+def random_tensor(device: torch.device, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Stands in for a checkpoint's tensor. The values are random because a GPU multiplies zeros faster."""
+    values = torch.empty(shape, dtype=DTYPE, device=device)
+    return values.normal_(std=0.02) if len(shape) == 2 else values.fill_(1)
+
+
+def graph_seconds(kernels: TritonKernels, operations: Sequence[Operation], batch: Batch, repeats: int) -> float:
+    """The time of some of a step's operations, replayed as a CUDA graph of their own."""
+    shape = kernels.stage(kernels.tiler.tile(batch))
+    return median_seconds(capture(operations, [shape])[shape].replay, repeats)
 
 
 class RandomModel:
-    """Room for `requests` adapters and as many sequences of `length` tokens, in the first `size_bytes` of an arena."""
+    """A model with an arena that holds `requests` adapters and as many sequences of `length` tokens."""
 
-    def __init__(self, spec: ModelSpec, requests: int, length: int) -> None:
-        self.spec, self.requests, self.layout = spec, requests, plain_layout(spec, RANK)
-        self.limits = BatchLimits(max_batch_size=requests, max_batch_tokens=MAX_BATCH_TOKENS, max_model_len=length)
-        self.row_bytes = self.layout.piece_values[0] * DTYPE.itemsize
-        self.adapter_bytes = requests * RANK * self.row_bytes
+    def __init__(self, config: dict, device: torch.device, requests: int, length: int, step_tokens: int) -> None:
+        self.spec = spec = spec_from_config(config)
+        self.requests = requests
+        self.limits = BatchLimits(
+            max_batch_size=requests, max_batch_tokens=step_tokens, max_model_len=spec.max_positions
+        )
+        self._layout = lay_out(spec, {module.path: LoraShape(RANK, 2.0) for module in spec.targets[1:-1]})
+        self._row_bytes = self._layout.piece_values[0] * DTYPE.itemsize
+        self.adapter_bytes = requests * RANK * self._row_bytes
         block_bytes, blocks = BLOCK_TOKENS * spec.kv_values_per_token * DTYPE.itemsize, -(-length // BLOCK_TOKENS)
-        self.size_bytes = self.adapter_bytes + requests * blocks * block_bytes
-        offsets = array("q", range(self.adapter_bytes, self.size_bytes, block_bytes))
-        self._blocks = [offsets[request::requests] for request in range(requests)]
+        size_bytes = self.adapter_bytes + requests * blocks * block_bytes
+        self._blocks = _shuffled(range(self.adapter_bytes, size_bytes, block_bytes))
+        self._arena = random_tensor(device, "arena", (1, size_bytes // DTYPE.itemsize))[0].view(torch.uint8)
 
-    def load(self, arena: torch.Tensor, **options: object):
-        def read(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-            values = torch.empty(shape, dtype=DTYPE, device=arena.device)
-            return values.normal_(std=0.02) if len(shape) == 2 else values.fill_(1)
-
-        arena.view(DTYPE).normal_(std=0.02)
-        kernels = backend_class("triton")(self.spec, DTYPE, self.limits, arena, **options)
-        kernels.prepare(Decoder(kernels, read).forward)
+    def record(self, settings: LaunchSettings | None = None) -> TritonKernels:
+        """Kernels whose operations are recorded, but not yet compiled or captured."""
+        kernels = TritonKernels(self.spec, DTYPE, self.limits, self._arena, settings=settings, graphs=False)
+        kernels.record(Decoder(kernels, partial(random_tensor, self._arena.device)).forward)
         return kernels
 
-    def adapters(self, workload: str) -> list[PlacedAdapter | None]:
-        """One for each request: "base", "identical", "distinct" (rank rows scattered) or "contiguous"."""
-        rows = array("q", range(0, self.adapter_bytes, self.row_bytes))
-        if workload != "contiguous":
-            random.Random(0).shuffle(rows)
-        placed = [PlacedAdapter(self.layout, rows[first : first + RANK]) for first in range(0, len(rows), RANK)]
-        return {"base": [None] * self.requests, "identical": placed[:1] * self.requests}.get(workload, placed)
-
-    def batch(self, adapters: list[PlacedAdapter | None], requests: range, position: int, tokens: int = 1) -> Batch:
+    def batch(self, requests: int, adapters: int, position: int, tokens: int = 1) -> Batch:
+        """A step in which requests take turns at the adapters. Rank rows and KV blocks are scattered."""
+        rows = _shuffled(range(0, self.adapter_bytes, self._row_bytes))
+        placed = [PlacedAdapter(self._layout, rows[each * RANK :][:RANK]) for each in range(adapters)] or [None]
         token_ids = [index % self.spec.vocab_size for index in range(position, position + tokens)]
+        blocks = -(-(position + tokens) // BLOCK_TOKENS)
         return build_batch(
-            [Span(each, token_ids, position, self._blocks[each], adapters[each], True) for each in requests]
+            [
+                Span(each, token_ids, position, self._blocks[each::requests][:blocks], placed[each % len(placed)], True)
+                for each in range(requests)
+            ]
         )
+
+
+def _shuffled(offsets: range) -> array:
+    return array("q", random.Random(0).sample(offsets, len(offsets)))

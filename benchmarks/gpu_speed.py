@@ -1,102 +1,209 @@
-"""SGMV against the GPU's measured bandwidth, and 64 distinct adapters against none, on the shape of Llama-3-8B.
+"""Decode steps of the whole engine, and then its kernels alone, against the time that reading their bytes takes.
 
-PYTHONPATH=. python benchmarks/gpu_speed.py
+PYTHONPATH=. python benchmarks/gpu_speed.py [--toy]
+
+The model has Llama-3-8B's shape and random weights, so nothing is downloaded. It needs 36 GiB of GPU memory.
 """
 
+import argparse
+import json
+import random
+import statistics
+import tempfile
 import time
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import torch
-from gpu_model import DTYPE, MAX_BATCH_TOKENS, RandomModel, median_seconds, require_gpu
+from gpu_model import DTYPE, LLAMA_3_8B, RANK, RandomModel, graph_seconds, median_seconds, random_tensor, require_gpu
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
-from kv.transfers import Copy, Run, Transfers
-from lora_cache import Sampling
-from lora_cache.executor.cuda_tiers import CudaTiers
+from lora_cache import Engine, Sampling
+from lora_cache.kernels.triton.attention import attend, merge
 from lora_cache.kernels.triton.expand import expand, expand_heads
-from lora_cache.kernels.triton.program import Beside, Launch, capture
+from lora_cache.kernels.triton.program import launches
 from lora_cache.kernels.triton.sgmv import shrink
-from lora_cache.sampling.device import sample_on_device
-from lora_cache.sampling.state import SamplingState
-from tests.support.kernel_cases import LLAMA_3_8B
+from lora_cache.models.checkpoint import Checkpoint
+from lora_cache.models.families import spec_from_config
+from lora_cache.models.spec import ModelSpec
 
-REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 64, 64
-GREEDY = SamplingState(Sampling(), (), ())
-FULL_SIZE_BYTES = 28 << 30  # on a GPU with less free, half the layers
-
-
-def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read and written in a second."""
-    source, target = torch.zeros(2, 1 << 30, dtype=torch.uint8, device=device)
-    return 10 * 2 * len(source) / median_seconds(lambda: [target.copy_(source) for _ in range(10)])
+SAMPLINGS = {
+    "greedy": Sampling(),
+    "temperature 1": Sampling(temperature=1),  # what OpenAI's clients ask for by default
+    "top-p 0.9": Sampling(temperature=1, top_p=0.9),
+}
 
 
-def report_sgmv(model: RandomModel, kernels, bandwidth: float) -> None:
-    launches = [each.side if isinstance(each, Beside) else each for each in kernels.operations]
-    sgmv = [each for each in launches if isinstance(each, Launch) and each.kernel in (shrink, expand, expand_heads)]
-    print("\nShrink and expand of one decode step, one after another, with the work that expand is fused into:")
-    for workload in ("base", "identical", "distinct", "contiguous"):
-        batch = model.batch(model.adapters(workload), range(model.requests), PROMPT_TOKENS)
-        shape = kernels.stage(kernels.tiler.tile(batch))
-        seconds = median_seconds(capture(sgmv, [shape])[shape].replay)
-        line = f"  {workload:<11}{seconds * 1e3:7.2f} ms"
-        if workload in ("distinct", "contiguous"):
-            rate = model.adapter_bytes / seconds
-            rows = "scattered" if workload == "distinct" else "contiguous"
-            line += f"  {rate / 1e9:6.0f} GB/s of {rows} rank rows, {rate / bandwidth:.0%} of the bandwidth (goal: 70%)"
-        print(line)
+@dataclass(frozen=True)
+class Size:
+    config: dict
+    requests: int = 64
+    prompt_tokens: int = 1000
+    timed_steps: int = 128
+    step_tokens: int = 2048
+    copy_bytes: int = 1 << 30
+    repeats: int = 10
+
+    @property
+    def spec(self) -> ModelSpec:
+        return spec_from_config(self.config)
+
+    @property
+    def untimed_steps(self) -> int:
+        """A few steps pass before the clock starts, so that no prompt is still being read."""
+        return self.timed_steps // 8
+
+    @property
+    def length(self) -> int:
+        """Room for the first request, which decodes while the others' prompts are read, to outlast the timed steps."""
+        prompt_steps = self.requests * self.prompt_tokens // self.step_tokens
+        return self.prompt_tokens + 2 * (prompt_steps + self.timed_steps) + 32
+
+    @property
+    def adapter_bytes(self) -> int:
+        return RANK * sum(module.inputs + module.outputs for module in self.spec.targets[1:-1]) * DTYPE.itemsize
+
+    def kv_bytes(self, tokens: float) -> int:
+        return int(tokens * self.spec.kv_values_per_token * DTYPE.itemsize)
+
+    def step_bytes(self, adapters: int, context_tokens: float) -> int:
+        """The least that a decode step reads: the weights but for the embedding, each adapter once, and the KV."""
+        weight_values = self.spec.weight_values - self.spec.vocab_size * self.spec.hidden_size
+        return weight_values * DTYPE.itemsize + adapters * self.adapter_bytes + self.kv_bytes(context_tokens)
 
 
-def step(kernels, batch) -> None:
-    sample_on_device(kernels.run(batch), [GREEDY] * len(batch.sampled_rows))
+TOY_SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 128}
+TOY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+TOY = Size(LLAMA_3_8B | TOY_SHAPE, 2, prompt_tokens=8, timed_steps=2, step_tokens=16, copy_bytes=1 << 16, repeats=1)
 
 
-def report_throughput(model: RandomModel, kernels) -> None:
-    def generate(adapters) -> None:
-        everyone, at_once = range(model.requests), MAX_BATCH_TOKENS // PROMPT_TOKENS
-        for first in everyone[::at_once]:
-            step(kernels, model.batch(adapters, everyone[first : first + at_once], 0, PROMPT_TOKENS))
-        for position in range(PROMPT_TOKENS, PROMPT_TOKENS + OUTPUT_TOKENS - 1):
-            step(kernels, model.batch(adapters, everyone, position))
-
-    print(f"\n{model.requests} requests of {PROMPT_TOKENS} + {OUTPUT_TOKENS} tokens: tables, kernels and sampling:")
-    rates = {}
-    for workload in ("base", "identical", "distinct"):
-        seconds = median_seconds(partial(generate, model.adapters(workload)), repeats=3)
-        rates[workload] = model.requests * OUTPUT_TOKENS / seconds
-        goal = " (goal: 92%)" if workload == "distinct" else ""
-        print(f"  {workload:<11}{rates[workload]:7.0f} tokens/s  {rates[workload] / rates['base']:.0%} of base{goal}")
+def copy_bandwidth(size: Size, device: torch.device) -> float:
+    """The bytes that a copy within the GPU reads and writes in a second."""
+    source, target = random_tensor(device, "copied", (2, size.copy_bytes // DTYPE.itemsize))
+    return 2 * size.copy_bytes / median_seconds(partial(target.copy_, source), size.repeats)
 
 
-def report_loading(model: RandomModel, kernels, tiers: CudaTiers) -> None:
-    """Adapters that the step does not use are loaded over and over, so that a copy is in flight throughout."""
-    batch = model.batch(model.adapters("base"), range(model.requests), PROMPT_TOKENS)
-    load = Copy(True, [Run(offset, offset, model.row_bytes) for offset in range(0, len(tiers.host), model.row_bytes)])
-    quiet = median_seconds(lambda: [step(kernels, batch) for _ in range(5)], repeats=3) / 5
-    tiers.start(Transfers([], [load] * 20))
-    start, steps = time.perf_counter(), 5
-    for _ in range(steps):
-        step(kernels, batch)
-    loading = (time.perf_counter() - start) / steps
-    print(f"\nA decode step takes {quiet * 1e3:.2f} ms, and {loading * 1e3:.2f} ms while adapters load.")
+def start_engine(size: Size, folder: Path, device: torch.device) -> Engine:
+    """The weights are made on the GPU, which saves writing 16 GB to disk and reading it back."""
+    (folder / "config.json").write_text(json.dumps(size.config))
+    words = models.WordLevel({f"w{index}": index for index in range(size.spec.vocab_size)}, "w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    adapters_bytes = size.requests * size.adapter_bytes
+    with mock.patch.object(Checkpoint, "reader", return_value=nullcontext(partial(random_tensor, device))):
+        return Engine(
+            folder,
+            device=str(device),
+            device_cache=adapters_bytes + size.kv_bytes(size.requests * (size.length + 32)),
+            host_cache=adapters_bytes + adapters_bytes // 8,
+            max_model_len=size.length,
+            max_batch_size=4 * size.requests,
+            max_batch_tokens=size.step_tokens,
+        )
+
+
+def upload_adapters(engine: Engine, size: Size) -> list[int]:
+    """The adapters differ in one matrix, which is enough to give each its own bytes in the tiers."""
+    modules, matrix = size.spec.targets[1:-1], partial(random_tensor, torch.device("cpu"), "adapter")
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 2 * RANK}
+    config["target_modules"] = sorted({module.path.rpartition(".")[2] for module in modules})
+    tensors = {
+        f"base_model.model.{module.path}.lora_{side}.weight": matrix(shape)
+        for module in modules
+        for side, shape in (("A", (RANK, module.inputs)), ("B", (module.outputs, RANK)))
+    }
+    name, first = next(iter(tensors.items()))
+    sources = [(config, tensors | {name: matrix(first.shape)}) for _ in range(size.requests)]
+    with ThreadPoolExecutor(8) as threads:
+        return [adapter.lora_task_id for adapter in threads.map(engine.upload_adapter, sources)]
+
+
+def time_requests(engine: Engine, size: Size, task_ids: list, sampling: Sampling) -> tuple[float, float, float]:
+    """Gives the seconds until every prompt is read, those of a decode step, and the tokens of KV that it reads."""
+    sampling = replace(sampling, max_tokens=size.length - size.prompt_tokens, ignore_eos=True)
+    prompts = [random.choices(range(size.spec.vocab_size), k=size.prompt_tokens) for _ in task_ids]
+    submitted = time.perf_counter()
+    streams = [
+        iter(engine.submit(prompt, lora_task_id=task_id, sampling=sampling))
+        for prompt, task_id in zip(prompts, task_ids, strict=True)
+    ]
+    counts = [len(next(stream).token_ids) for stream in streams]
+    prompt_seconds = time.perf_counter() - submitted
+
+    def read_last_request(tokens: int) -> tuple[float, int]:
+        wanted = counts[-1] + tokens
+        while counts[-1] < wanted:
+            counts[-1] += len(next(streams[-1]).token_ids)
+        return time.perf_counter(), counts[-1]
+
+    start, first_count = read_last_request(size.untimed_steps + 1)
+    stop, last_count = read_last_request(size.timed_steps)
+    for index, stream in enumerate(streams[:-1]):
+        counts[index] += len(next(stream).token_ids)
+    for stream in streams:
+        stream.close()
+    steps = last_count - first_count
+    context = size.prompt_tokens + statistics.mean(counts) - steps / 2
+    return prompt_seconds, (stop - start) / steps, context * len(streams)
+
+
+def report_engine(size: Size, device: torch.device, bandwidth: float) -> None:
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder, start_engine(size, Path(folder), device) as engine:
+        ready = time.perf_counter()
+        task_ids = upload_adapters(engine, size)
+        print(
+            f"The engine started in {ready - started:.1f} s, and the uploads took {time.perf_counter() - ready:.1f} s"
+        )
+        for task_id in task_ids:
+            engine.pin_adapter(task_id)
+        everyone = size.requests
+        cases = [(task_ids, name) for name in SAMPLINGS]
+        cases += [(ids, "greedy") for ids in (task_ids[:1] * everyone, [None] * everyone, task_ids[:1], [None])]
+        print("\nrequests  adapters  sampling       context  step ms  floor ms  floor/step  tokens/s  prompt tokens/s")
+        for ids, name in cases:
+            prompt_seconds, seconds, context_tokens = time_requests(engine, size, ids, SAMPLINGS[name])
+            adapters = len(set(ids) - {None})
+            floor = size.step_bytes(adapters, context_tokens) / bandwidth
+            print(
+                f"{len(ids):8}  {adapters:8}  {name:13}  {context_tokens / len(ids):7.0f}  {seconds * 1e3:7.2f}  "
+                f"{floor * 1e3:8.2f}  {floor / seconds:10.0%}  {len(ids) / seconds:8.0f}  "
+                f"{len(ids) * size.prompt_tokens / prompt_seconds:15.0f}",
+                flush=True,
+            )
+
+
+def report_kernels(size: Size, device: torch.device, bandwidth: float) -> None:
+    context = size.prompt_tokens + size.prompt_tokens // 10
+    model = RandomModel(size.config, device, size.requests, context, size.step_tokens)
+    kernels, batch = model.record(), model.batch(size.requests, size.requests, context - 1)
+    lora, attention = (shrink, expand, expand_heads), (attend, merge)
+    parts = {
+        "shrink and expand": (launches(kernels.operations, lora), model.adapter_bytes),
+        "attention": (launches(kernels.operations, attention), size.kv_bytes(size.requests * context)),
+        "the forward pass": (kernels.operations, size.step_bytes(size.requests, size.requests * context)),
+    }
+    print(f"\nThe kernels alone, for {size.requests} requests of {context} tokens, each with its own adapter:")
+    for name, (operations, size_bytes) in parts.items():
+        seconds = graph_seconds(kernels, operations, batch, size.repeats)
+        rate = size_bytes / seconds
+        print(f"  {name:18}{seconds * 1e3:7.2f} ms {rate / 1e9:6.0f} GB/s, {rate / bandwidth:.0%} of the bandwidth")
+    kernels.close()
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--toy", action="store_true", help="a tiny model, only to show that the benchmark runs")
+    size = TOY if parser.parse_args().toy else Size(LLAMA_3_8B)
     device = require_gpu()
-    bandwidth = copy_bandwidth(device)
+    bandwidth = copy_bandwidth(size, device)
     print(f"A copy within the GPU reads and writes {bandwidth / 1e9:.0f} GB/s")
-    torch.cuda.empty_cache()
-    spec = LLAMA_3_8B
-    if torch.cuda.mem_get_info()[0] < FULL_SIZE_BYTES:
-        spec = replace(spec, layers=spec.layers[:16])
-    print(f"The shape of Llama-3-8B with {len(spec.layers)} layers, {DTYPE}, rank 16 on every linear module")
-    model = RandomModel(spec, REQUESTS, PROMPT_TOKENS + OUTPUT_TOKENS)
-    tiers = CudaTiers(model.size_bytes, model.adapter_bytes // 16, device)
-    kernels = model.load(tiers.device)
-    report_sgmv(model, kernels, bandwidth)
-    report_throughput(model, kernels)
-    report_loading(model, kernels, tiers)
-    tiers.close()
+    report_engine(size, device, bandwidth)
+    report_kernels(size, device, bandwidth)
 
 
 if __name__ == "__main__":

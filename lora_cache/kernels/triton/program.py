@@ -56,6 +56,12 @@ class Beside:
         self.side(shape)
 
 
+def launches(operations: Sequence[Operation], kernels: Sequence[object]) -> list[Launch]:
+    """The launches of these kernels among the operations, in order."""
+    inner = [each.side if isinstance(each, Beside) else each for each in operations]
+    return [each for each in inner if isinstance(each, Launch) and any(each.kernel is kernel for kernel in kernels)]
+
+
 def run_eagerly(operations: Sequence[Operation], shape: StepShape) -> None:
     with _ONE_AT_A_TIME, np.errstate(all="ignore"):  # the interpreter computes masked lanes too, in numpy
         for operation in operations:

@@ -25,6 +25,7 @@ USUAL = {
 
 def test_gpu_check_needs_only_the_usual_packages():
     patterns = ["kv/*.py", "lora_cache/**/*.py", "benchmarks/gpu_*.py", "tests/gpu/*.py", "tests/kernels/triton/*.py"]
+    patterns += ["scripts/gpu_check.py"]
     patterns += [f"tests/{name}.py" for name in ("conftest", "support/kernel_cases", "support/parity", "support/tiny")]
     packages = {name for pattern in patterns for path in ROOT.glob(pattern) for name in imported_packages(path)}
     assert packages - sys.stdlib_module_names - OURS - USUAL == set()
