@@ -21,7 +21,7 @@ from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.step.batch import build_batch
 from lora_cache.step.limits import BatchLimits
 from lora_cache.step.plan import ScheduledModel
-from server.garbage import calm_garbage_collector
+from server.gc_tuning import tune_gc_for_serving
 
 GIB = 2**30
 ALIGNMENT_BYTES = 256
@@ -154,7 +154,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=2000)
     steps = parser.parse_args().steps
 
-    calm_garbage_collector()  # as `serve` does once it has started
+    tune_gc_for_serving()  # as `serve` does once it has started
     slowest_planning = 0.0
     # With outputs of 256 tokens, a full batch also admits a request and loads its adapter in nearly every step.
     for running, output_tokens in ((1, 256), (256, 2048), (256, 256)):

@@ -13,6 +13,7 @@ from lora_cache.errors import InvalidArgumentError
 from lora_cache.security import Tls
 from server.context import ServerContext
 from server.grpc.front import DEFAULT_MAX_MESSAGE_BYTES, GrpcFront, join_address
+from server.kserve import add_kserve
 
 if TYPE_CHECKING:
     from lora_cache import Engine
@@ -95,7 +96,7 @@ class Fronts:
         self._stop_loop()
 
     async def _start(self) -> None:
-        await self._grpc.start()
+        await self._grpc.start([add_kserve])
         try:
             if self._http:
                 await self._http.start()

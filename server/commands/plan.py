@@ -67,10 +67,10 @@ def plan(
     if adapter is not None:
         from lora_cache.adapters.prepare import read_layout
         from lora_cache.adapters.sources import open_source
-        from server.belonging import model_of
+        from server.commands.base_model import base_model_of
 
         with open_source(adapter) as files:
-            name = model_of(files, models)
+            name = base_model_of(files, models)
             shapes[name] = planning.shapes_of_layout(specs[name], read_layout(files, Checkpoint(name)))
         labels[name] = one_line(adapter)
     sized = [

@@ -26,7 +26,7 @@ from server.commands.options import (
     pem_option,
     with_settings,
 )
-from server.garbage import calm_garbage_collector, defer_garbage_collector
+from server.gc_tuning import tune_gc_for_serving, tune_gc_for_startup
 from server.logs import log_to_stderr, logging_in_background
 from server.terminal import one_line
 
@@ -119,7 +119,7 @@ def serve(
     adapters = _parse_adapters(adapter_flags or [])
     log_to_stderr(log_level.upper(), as_json=log_format == "json")
     allow_many_connections()
-    defer_garbage_collector()
+    tune_gc_for_startup()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -132,7 +132,7 @@ def serve(
             Engine(models, adapter_store=adapter_store, shared_store=shared_store, **vars(settings))
         )
         _load_adapters(engine, adapters)
-        calm_garbage_collector()
+        tune_gc_for_serving()
         if fronts.http_url:
             logger.info("HTTP is on %s", fronts.http_url)
         log.enter_context(logging_in_background())
@@ -179,13 +179,13 @@ def _parse_adapters(flags: Sequence[str]) -> list[_StartingAdapter]:
 
 def _load_adapters(engine: "Engine", adapters: Sequence[_StartingAdapter]) -> None:
     from lora_cache.adapters.sources import open_source
-    from server.belonging import model_of
+    from server.commands.base_model import base_model_of
 
     loaded_ids, names = set(), [model.name for model in engine.models]
     for label, source, lora_task_id in adapters:
         try:
             with open_source(source) as files:
-                name, model = label if lora_task_id is None else "", model_of(files, names)
+                name, model = label if lora_task_id is None else "", base_model_of(files, names)
                 loaded = engine.upload_adapter(files, lora_task_id=lora_task_id, name=name, model=model)
         except AlreadyExistsError as error:  # it was replaced while the server ran, which must not stop a restart
             way_out = "To change it, use `adapters upload --replace`"

@@ -1,6 +1,6 @@
 """The gRPC port: our service, KServe's, health and reflection."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -13,12 +13,14 @@ from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import add_LoraCacheServicer_to_server
 from server.access import Access
 from server.context import ServerContext
+from server.grpc.calls import Call, find_authorization, rpc_status
 from server.grpc.service import LoraCacheService
-from server.grpc_calls import Call, find_authorization, rpc_status
-from server.kserve import add_kserve
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["LoraCache"].full_name
 DEFAULT_MAX_MESSAGE_BYTES = 1 << 30  # KServe sends an adapter's weights as one message
+
+# A function that adds another service to the port, and returns the service's name.
+AddService = Callable[[grpc.aio.Server, ServerContext], str]
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port, and get half of the calls
@@ -47,7 +49,7 @@ class GrpcFront:
             assert key and cert
             self._credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
 
-    async def start(self) -> None:
+    async def start(self, other_services: Sequence[AddService]) -> None:
         self._health, access = health.aio.HealthServicer(), self._context.access
         gates = [_Gate(access, self._health)] if access.needs_key(admin=False) else []
         self._server = server = grpc.aio.server(options=self._options, interceptors=gates)
@@ -55,7 +57,7 @@ class GrpcFront:
             server.add_generic_rpc_handlers([relay.grpc_handler])
         else:
             add_LoraCacheServicer_to_server(LoraCacheService(self._context), server)  # type: ignore[arg-type]
-            self._services.append(add_kserve(server, self._context))
+            self._services += [add_service(server, self._context) for add_service in other_services]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         await self.set_health(serving=False)

@@ -9,7 +9,7 @@ from lora_cache import wire
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.context import ServerContext
-from server.grpc_calls import Call, authorization, rpc
+from server.grpc.calls import Call, authorization, rpc
 from server.staging import UploadHeader, stall_limit
 
 if TYPE_CHECKING:

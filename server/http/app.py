@@ -17,13 +17,13 @@ from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from lora_cache.wire import MAX_PAGE_SIZE
 from server.context import ServerContext
+from server.http.metrics import CONTENT_TYPE, Metrics
 from server.http.openai.answers import Answer
 from server.http.openai.logprobs import Spelling
 from server.http.openai.requests import Order, parse_chat, parse_completion
 from server.http.parameters import REQUIRED, Parameters, find_task_id, read_parameters
 from server.http.replies import BadRequestError, error_reply, json_reply
 from server.http.uploads import upload_form, upload_path
-from server.metrics import CONTENT_TYPE, Metrics
 
 if TYPE_CHECKING:
     from lora_cache import Engine

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 
 from lora_cache.errors import InvalidArgumentError, NotFoundError, UnauthenticatedError
 from server.context import ServerContext
-from server.grpc_calls import Call, authorization, rpc, rpc_status
+from server.grpc.calls import Call, authorization, rpc, rpc_status
 from server.kserve import kserve_pb2 as pb
 from server.kserve.exchange import Exchange, Shared
 from server.kserve.models import MODELS, VERSION, Model, find_model

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 import lora_cache
 from lora_cache.errors import LoraCacheError
 from server.commands.serve import allow_many_connections, build_fronts
-from server.garbage import calm_garbage_collector
+from server.gc_tuning import tune_gc_for_serving
 from server.logs import log_to_stderr, logging_in_background
 from server.ray.affinity import FAILED, Addresses, AffinityRouter, Report, report_of
 from server.ray.config import Config, access_flags, parse_config
@@ -76,7 +76,7 @@ class _Server:
             self.__dict__.pop("_listening", None)
 
     def _listen(self) -> None:
-        calm_garbage_collector()
+        tune_gc_for_serving()
         self._open.enter_context(logging_in_background())
         self._listening = self._open.enter_context(self._fronts)
 

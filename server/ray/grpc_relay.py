@@ -15,8 +15,8 @@ from lora_cache.client.common import Target
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.context import ServerContext
+from server.grpc.calls import Call, authorization, rpc
 from server.grpc.front import SERVICE_NAME
-from server.grpc_calls import Call, authorization, rpc
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
 from server.ray.totals import from_each, total_stats

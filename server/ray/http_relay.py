@@ -15,9 +15,9 @@ from yarl import URL
 
 from lora_cache.errors import UnavailableError
 from server.context import ServerContext
+from server.http.metrics import CONTENT_TYPE
 from server.http.parameters import parse_parameters, read_body
 from server.http.replies import BadRequestError, describe_error, error_reply, to_json
-from server.metrics import CONTENT_TYPE
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
 from server.ray.totals import from_each, labelled_metrics

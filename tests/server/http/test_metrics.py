@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from server import metrics
+from server.http import metrics
 from tests.support.serving import ENDLESS, exactly, serving, wait_for_requests, wait_until
 
 

@@ -8,7 +8,7 @@ from lora_cache.adapters.files import AdapterFiles
 from lora_cache.errors import InvalidArgumentError
 
 
-def model_of(files: AdapterFiles, names: Sequence[str]) -> str:
+def base_model_of(files: AdapterFiles, names: Sequence[str]) -> str:
     """The one that its config names. It never guesses: a model and its fine-tune would both accept the adapter."""
     base = str(parse_config(files.config).get("base_model_name_or_path") or "")
     if len(names) == 1 or base in names:

@@ -7,12 +7,12 @@ _YOUNG_OBJECTS = 5000
 _YOUNG_OBJECTS_AT_START = 200_000
 
 
-def defer_garbage_collector() -> None:
-    """Until `calm_garbage_collector`. Imports make little garbage, and looking for it takes an eighth of a start."""
+def tune_gc_for_startup() -> None:
+    """Until `tune_gc_for_serving`. Imports make little garbage, and looking for it takes an eighth of a start."""
     gc.set_threshold(_YOUNG_OBJECTS_AT_START)
 
 
-def calm_garbage_collector() -> None:
+def tune_gc_for_serving() -> None:
     """Call once the model is loaded. It changes the whole process, so an embedded engine leaves it to its owner."""
     gc.collect()
     gc.freeze()  # or each full collection would walk all of torch's objects
