@@ -95,6 +95,7 @@ class Engine:
                 undo.callback(store.close)
             executor = start_executor(checkpoints, memory)
             self._loop = undo.enter_context(contextlib.closing(Loop(self._scheduler, executor)))
+            self._loop.start()
             if store and isinstance(self._catalog, StoredCatalog):
                 parts = self._loop, self._catalog, self._scheduler.disk_queue
                 self._changes: AdapterAdmin = (

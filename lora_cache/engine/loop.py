@@ -29,13 +29,17 @@ _DEADLINE_POLL_SECONDS = 0.01
 
 
 class Loop:
-    """Other threads only enqueue and await: `submit`, `cancel`, `call` and `close`."""
+    """The engine's loop. Other threads use only `submit`, `cancel`, `call` and `close`, which put commands in a queue.
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+    `start` gives the loop a thread. A loop without one does nothing until its owner calls `turn` or `run_commands`.
+    """
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
         self._scheduler, self._executor = scheduler, executor
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._jobs: dict[int, Job] = {}
-        self._held: dict[int | None, dict[int, Job]] = {}  # by task id, while its weights are being written
+        self._deferred: dict[int | None, dict[int, Job]] = {}  # by task id, while its weights are being written
         self._outbox = Outbox()
         self._loads_started_at: dict[Copy, float] = {}
         self.timings = Timings()
@@ -46,7 +50,15 @@ class Loop:
         self._process_id = os.getpid()
         self._thread = threading.Thread(target=self._run, name="lora-cache engine", daemon=True)
         executor.failure.add_done_callback(lambda failure: self._stop(_as_failure(failure.result())))
+
+    def start(self) -> None:
         self._thread.start()
+
+    def turn(self, poll_timeout: float | None = 0) -> bool:
+        """Runs one iteration: the commands, the deadlines and a step. Returns whether the step computed anything."""
+        self.run_commands(poll_timeout)
+        self._expire(self.clock())
+        return self._step()
 
     def submit(self, job: Job) -> None:
         self._post(lambda: self._accept(job))
@@ -58,12 +70,15 @@ class Loop:
 
     def call(self, function: Callable[[float], T]) -> T:
         """Runs `function(now)` between two steps, and returns or raises what it does."""
+        return self.call_soon(function).result()
+
+    def call_soon(self, function: Callable[[float], T]) -> Future[T]:
         future: Future[T] = Future()
 
         def command() -> None:
             try:
                 self._raise_if_ended()
-                future.set_result(function(time.monotonic()))
+                future.set_result(function(self.clock()))
             except LoraCacheError as refusal:
                 future.set_exception(refusal)
             except BaseException as fault:
@@ -71,23 +86,23 @@ class Loop:
                 raise
 
         self._post(command)
-        return future.result()
+        return future
 
     def close(self) -> None:
         self._stop(UnavailableError("the engine is closed"))
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
 
     @property
     def failure(self) -> LoraCacheError | None:
         return None if isinstance(self._refusal, UnavailableError) else self._refusal
 
-    def hold(self, lora_task_id: int) -> None:
-        """On this thread: new requests for the id wait until `release`."""
-        self._held[lora_task_id] = {}
+    def defer_requests(self, lora_task_id: int) -> None:
+        """Makes new requests for the id wait until `accept_deferred`. Both are for the loop's thread."""
+        self._deferred[lora_task_id] = {}
 
-    def release(self, lora_task_id: int) -> None:
-        for job in self._held.pop(lora_task_id).values():
+    def accept_deferred(self, lora_task_id: int) -> None:
+        for job in self._deferred.pop(lora_task_id).values():
             self._accept(job)
 
     def accept_again(self, request_id: int) -> None:
@@ -128,9 +143,7 @@ class Loop:
             with self._executor.on_device():
                 poll_timeout: float | None = None
                 while self._refusal is None:
-                    self._run_commands(poll_timeout)
-                    self._expire(time.monotonic())
-                    poll_timeout = 0 if self._step() else self._poll_timeout()
+                    poll_timeout = 0 if self.turn(poll_timeout) else self._poll_timeout()
         except BaseException as fault:
             logger.exception("the engine has failed")
             with self._gate:
@@ -142,7 +155,8 @@ class Loop:
             return _COPY_POLL_SECONDS
         return _DEADLINE_POLL_SECONDS if self._jobs else None
 
-    def _run_commands(self, poll_timeout: float | None) -> None:
+    def run_commands(self, poll_timeout: float | None = 0) -> None:
+        """Runs the queued commands, after waiting up to `poll_timeout` seconds (None: for ever) for the first."""
         if poll_timeout != 0:
             self._outbox.wake_readers()
             try:
@@ -154,13 +168,13 @@ class Loop:
             self._commands.get()()
 
     def _step(self) -> bool:
-        self.before_step(time.monotonic())
+        self.before_step(self.clock())
         self._transfer()
         plan = self._scheduler.plan()
         if not plan.spans:
             return False
 
-        now = time.monotonic()
+        now = self.clock()
         for span in plan.spans:
             if not (job := self._jobs[span.request_id]).started:
                 job.started = True
@@ -170,7 +184,7 @@ class Loop:
         self._outbox.wake_readers()
         choices = self._executor.execute(plan.model.index, batch, [job.sampling_state for job in jobs])
 
-        now = time.monotonic()
+        now = self.clock()
         sampled = {job.request_id: choice.token_id for job, choice in zip(jobs, choices, strict=True) if choice}
         self._scheduler.commit(plan, sampled, now)
         for job, choice in zip(jobs, choices, strict=True):
@@ -181,13 +195,13 @@ class Loop:
         return True
 
     def _transfer(self) -> None:
-        transfers = self._scheduler.prepare(time.monotonic())
-        self._loads_started_at |= {copy: time.monotonic() for copy in transfers.copies if copy.is_adapter}
+        transfers = self._scheduler.prepare(self.clock())
+        self._loads_started_at |= {copy: self.clock() for copy in transfers.copies if copy.is_adapter}
         self._executor.tiers.start(transfers)
         for copy in self._executor.tiers.finished_copies():
             self._scheduler.copy_finished(copy)
             if copy.is_adapter:
-                self.timings.adapter_load.observe(time.monotonic() - self._loads_started_at.pop(copy))
+                self.timings.adapter_load.observe(self.clock() - self._loads_started_at.pop(copy))
 
     def _deliver(self, job: Job, delta: Completion, now: float) -> None:
         self.timings.output_tokens += 1
@@ -212,14 +226,14 @@ class Loop:
             "outcome": outcome,
             "prompt_tokens": len(job.prompt_ids),
             "output_tokens": job.sampling_state.output_tokens,
-            "seconds": round(time.monotonic() - job.arrived_at, 4),
+            "seconds": round(self.clock() - job.arrived_at, 4),
         }
         request_logger.info("request ended", extra={"fields": fields})
 
     def _accept(self, job: Job) -> None:
         self._jobs[job.request_id] = job
-        if job.lora_task_id in self._held:
-            self._held[job.lora_task_id][job.request_id] = job
+        if job.lora_task_id in self._deferred:
+            self._deferred[job.lora_task_id][job.request_id] = job
             return
         try:
             self._raise_if_ended()
@@ -230,7 +244,7 @@ class Loop:
                 max_tokens=job.max_tokens,
                 lora_task_id=job.lora_task_id,
                 salt=job.salt,
-                now=time.monotonic(),
+                now=self.clock(),
             )
         except LoraCacheError as refusal:
             del self._jobs[job.request_id]
@@ -243,7 +257,7 @@ class Loop:
     def _remove(self, request_id: int) -> Job:
         """The one way out for an accepted request."""
         job = self._jobs[request_id]
-        if self._held.get(job.lora_task_id, {}).pop(request_id, None) is None:
+        if self._deferred.get(job.lora_task_id, {}).pop(request_id, None) is None:
             self._scheduler.finish(request_id)
         return self._jobs.pop(request_id)
 
@@ -253,8 +267,8 @@ class Loop:
         for job in self._jobs.values():
             self._answer(job, self._refusal)
         self._jobs.clear()
-        self._held.clear()
-        self._run_commands(poll_timeout=0)
+        self._deferred.clear()
+        self.run_commands()
         self._outbox.wake_readers()
         self._executor.close()
         del self._executor  # gives the weights and the tiers back

@@ -1,16 +1,19 @@
 """One base model of an engine: its files, its tokenizer, and how its adapters become bytes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from lora_cache.adapters.files import AdapterFiles
-from lora_cache.adapters.layout import AdapterDescription
+from lora_cache.adapters.layout import AdapterDescription, Layout
 from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_adapter
+from lora_cache.adapters.shards import values_by_devices
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
+from lora_cache.store.record import model_fingerprint
 
 
 class ServedModel(ScheduledModel):
@@ -28,6 +31,14 @@ class ServedModel(ScheduledModel):
             kv_block_tokens=BLOCK_TOKENS,
             max_model_len=memory.limits.max_model_len,
         )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The hash by which a store's records name this model."""
+        return model_fingerprint(self.checkpoint)
+
+    def values_by_devices(self, layout: Layout) -> dict[int, int]:
+        return values_by_devices(self.checkpoint.spec, layout)
 
     def prepare_adapter(self, files: AdapterFiles) -> PreparedAdapter:
         return prepare_adapter(files, self.checkpoint, self.dtype, self.memory.spec.devices)

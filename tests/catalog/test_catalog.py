@@ -2,8 +2,13 @@
 
 import pytest
 
-from lora_cache.catalog.catalog import CopiesInFlightError
-from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from lora_cache.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    LoraCacheError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
 from lora_cache.messages import Tier
 from tests.support.simulator.rig import BLOCK, Rig
 
@@ -89,11 +94,13 @@ def test_kv_in_flight_delays_an_upload_and_costs_no_adapter_its_place():
     rig.upload(1)
     rig.generate(prompt(0, 3))
     rig.submit(prompt(1, 3))
-    assert rig.prepare().copies
-    with pytest.raises(CopiesInFlightError):
-        rig.upload(2)
-    rig.end_copies()
-    rig.upload(2)
+    rig.step_with_slow_copies()
+    assert rig.machine.in_flight
+    upload = rig.begin_upload(2)
+    with pytest.raises(AssertionError, match="waits for a step"):
+        rig.complete(upload)
+    rig.step()
+    rig.complete(upload)
     assert rig.ids() == [1, 2]
 
 
@@ -115,8 +122,8 @@ def test_the_same_weights_are_a_no_op_under_their_id_and_a_second_entry_under_an
     rig = Rig()
     rig.upload(1, version="v")
     again = rig.begin_upload(1, version="v")
-    assert again.extents == []
-    rig.finish_upload(again)
+    rig.complete(again, until="the write")
+    assert again.done()
     assert rig.stats().host.adapter_bytes == SIZE
     rig.upload(2, version="v")
     assert rig.stats().host.adapter_bytes == 2 * SIZE
@@ -174,7 +181,11 @@ def test_an_aborted_replace_keeps_the_old_weights_unless_it_had_taken_their_byte
     roomy, tight = Rig(host_bytes=2 * SIZE), Rig(host_bytes=SIZE)
     for rig in (roomy, tight):
         old = rig.upload(1)
-        rig.abort_upload(rig.begin_upload(1, version="new", replace=True))
+        upload = rig.begin_upload(1, version="new", replace=True)
+        rig.complete(upload, until="the write")
+        rig.resume(upload, fail=True)
+        with pytest.raises(LoraCacheError, match="the simulated write failed"):
+            rig.complete(upload)
     assert roomy.generate([1], 1).adapter_digest == old.digest
     with pytest.raises(NotFoundError, match="a replace reused its bytes"):
         tight.submit([1], 1)
@@ -223,7 +234,7 @@ def test_pins_must_leave_room_for_one_request():
     assert rig.catalog.get(2, rig.now).pinned_in is None
 
 
-def test_a_pin_may_not_strand_an_accepted_request():
+def test_a_pin_may_not_take_the_room_of_an_accepted_request():
     rig = Rig(SIZE + 2 * BLOCK)
     rig.upload(1)
     rig.submit([1], max_tokens=33)

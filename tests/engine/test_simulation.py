@@ -10,6 +10,10 @@ from kv.device import DeviceTier
 from kv.host import HostTier
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.leases import DeviceRoom
+from lora_cache.catalog.stored_catalog import StoredCatalog
+from lora_cache.engine.admin.disk_loader import DiskLoader
+from lora_cache.engine.loop import Loop
+from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.scheduler import Scheduler
 from tests.support.simulator.simulation import Simulation
@@ -17,6 +21,7 @@ from tests.support.simulator.simulation import Simulation
 SEEDS = range(100)
 
 
+@pytest.mark.slow
 def test_every_invariant_holds():
     reached = set()
     for seed in SEEDS:
@@ -34,6 +39,9 @@ def test_every_invariant_holds():
             "adapter left the device": stats.device.adapters.evictions,
             "adapter left the host": stats.host.adapters.evictions,
             "KV left the host": stats.host.kv_blocks.evictions,
+            "disk read": sum(rig.loop.timings.disk_read.counts),
+            "failed disk read": rig.loop.timings.disk_read_failures,
+            "deadline": rig.loop.timings.outcomes["deadline_exceeded"],
         }
         reached |= {name for name, count in counts.items() if count}
     assert reached == set(counts)
@@ -118,7 +126,7 @@ def never_free_replaced_weights(patch):
     patch(Catalog, "_free_if_unused", lambda self, weights: None)
 
 
-def let_pins_strand_requests(patch):
+def let_pins_take_the_room_of_requests(patch):
     patch(DeviceRoom, "kv_bytes_beside", lambda self, weights: self._capacity_bytes)
 
 
@@ -129,6 +137,61 @@ def ignore_the_watermark(patch):
 
 def never_stop_overtaking(patch):
     patch(lora_cache.scheduler.scheduler, "MAX_OVERTAKES", 10**9)
+
+
+def never_expire_a_request(patch):
+    patch(Loop, "_expire", lambda self, now: None)
+
+
+def forget_the_deferred_requests(patch):
+    patch(Loop, "accept_deferred", lambda self, lora_task_id: self._deferred.pop(lora_task_id))
+
+
+def answer_a_request_and_leave_it_scheduled(patch):
+    def remove(self, request_id):
+        self._deferred.get(self._jobs[request_id].lora_task_id, {}).pop(request_id, None)
+        return self._jobs.pop(request_id)
+
+    patch(Loop, "_remove", remove)
+
+
+def run_before_the_disk_read_ends(patch):
+    start_reads = DiskQueue.start_reads
+
+    def start_and_release(self, most, start):
+        start_reads(self, most, start)
+        for request in [*self.requests]:
+            if request.weights.reading:
+                self.arrived(request.weights)
+
+    patch(DiskQueue, "start_reads", start_and_release)
+
+
+def leave_requests_in_the_disk_queue(patch):
+    patch(DiskQueue, "arrived", lambda self, weights: None)
+
+
+def keep_the_bytes_of_a_failed_read(patch):
+    def abort_read(self, weights, problem):
+        weights.reading = False
+        self.let_go(weights)
+
+    patch(StoredCatalog, "abort_read", abort_read)
+    patch(DiskLoader, "_fail_requests", lambda self, weights, error: self._queue.arrived(weights))
+
+
+def remove_files_at_the_delete(patch):
+    delete = StoredCatalog.delete
+
+    def delete_and_retire(self, lora_task_id, now):
+        self._retired.append(self.stored_weights(lora_task_id).record)
+        delete(self, lora_task_id, now)
+
+    patch(StoredCatalog, "delete", delete_and_retire)
+
+
+def never_remove_files(patch):
+    patch(StoredCatalog, "take_retired", lambda self: [])
 
 
 FAULTS = {
@@ -143,9 +206,17 @@ FAULTS = {
     evict_the_most_recently_used: "not the LRU",
     evict_an_adapter_before_kv: "KV first",
     never_free_replaced_weights: "nobody can reach",
-    let_pins_strand_requests: "hangs",
+    let_pins_take_the_room_of_requests: "hangs",
     ignore_the_watermark: "crossed the watermark",
     never_stop_overtaking: "overtaken too often",
+    never_expire_a_request: "outlived its deadline",
+    forget_the_deferred_requests: "hangs|was not answered",
+    answer_a_request_and_leave_it_scheduled: "has stayed",
+    run_before_the_disk_read_ends: "read other weights|source changed",
+    leave_requests_in_the_disk_queue: "hangs|nobody can reach",
+    keep_the_bytes_of_a_failed_read: "read other weights",
+    remove_files_at_the_delete: "still needed them",
+    never_remove_files: "files stayed",
 }
 
 

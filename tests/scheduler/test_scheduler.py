@@ -116,10 +116,10 @@ def test_an_evicted_prefix_comes_back_from_the_host_tier_in_a_few_runs():
     rig.generate(prompt(0, 64)), rig.generate(prompt(1, 64))
     client = rig.submit(prompt(0, 64))
     assert not rig.step().spans  # what it evicts is saved first
-    [restore] = [copy for copy in rig.prepare().copies if copy.to_device]
+    rig.step_with_slow_copies()
+    [restore] = [copy for copy in rig.machine.in_flight if copy.to_device]
     assert len(restore.runs) <= 4
-    rig.end_copies()
-    assert tokens_by_request(rig.execute()) == [(2, 1)]
+    assert tokens_by_request(rig.step()) == [(2, 1)]
     assert client.request.num_cached_prompt_tokens == 1024
     assert rig.stats().host.kv_blocks.hits == 64
 
@@ -168,14 +168,14 @@ def test_cancelling_leaves_nothing_pinned(state):
     rig.upload(1)
     clients = [rig.submit(prompt(0, 2), 1, max_tokens=50) for _ in range(3)]
     if state == "loading":
-        rig.prepare()
+        rig.step_with_slow_copies()
     for _ in range({"prefilling": 1, "decoding": 10}.get(state, 0)):
         rig.step()
     assert bool(clients[0].output) == (state == "decoding")
     for client in clients:
         rig.cancel(client)
     assert rig.stats().device.pinned_bytes == (SIZE if state == "loading" else 0)
-    rig.end_copies()
+    rig.step()
     assert rig.stats().device.pinned_bytes == rig.stats().host.pinned_bytes == 0
     assert rig.scheduler.idle
 
@@ -215,8 +215,7 @@ def test_a_base_request_runs_while_an_adapter_loads():
     rig = Rig(max_batch_tokens=16)
     rig.upload(1)
     cold, base = rig.submit(prompt(0, 4), 1), rig.submit([0])
-    rig.prepare()
-    rig.execute()
+    rig.step_with_slow_copies()
     assert base.ended and not cold.ended
 
 
@@ -285,8 +284,7 @@ def test_the_diagnosis_follows_the_last_few_seconds():
     rig.upload(1)
     rig.submit([0], 1, max_tokens=400)
     for _ in range(500):  # five seconds in which the load does not end
-        rig.prepare()
-        rig.execute()
+        rig.step_with_slow_copies()
     assert rig.stats().bottleneck is Bottleneck.ADAPTER_LOADING
     rig.drain()
     assert rig.stats().bottleneck is Bottleneck.LOW_CONCURRENCY

@@ -58,18 +58,18 @@ class AdapterAdmin:
             upload = self._catalog.begin_upload(
                 prepared.description, model, lora_task_id=task_id, name=name, replace=replace, now=now
             )
-            self._loop.hold(upload.lora_task_id)
+            self._loop.defer_requests(upload.lora_task_id)
             return upload, self._loop.host_views(upload.extents)
 
         def finish(now: float) -> Adapter:
             try:
                 return self._catalog.finish_upload(upload, now)
             finally:
-                self._loop.release(upload.lora_task_id)
+                self._loop.accept_deferred(upload.lora_task_id)
 
         def abort(_: float) -> None:
             self._catalog.abort_upload(upload)
-            self._loop.release(upload.lora_task_id)
+            self._loop.accept_deferred(upload.lora_task_id)
 
         upload, views = self._call_between_copies(begin)
         try:

@@ -1,9 +1,8 @@
 """Brings stored adapters into the host tier. The engine's thread only reserves the bytes; other threads read."""
 
 import logging
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.adapters.prepare import PreparedAdapter
@@ -30,11 +29,12 @@ class DiskLoader:
         queue: DiskQueue,
         read_files: Callable[[StoredWeights, list[memoryview]], AdapterDescription],
         remove_folder: Callable[[str], None],
+        threads: Executor | None = None,
     ) -> None:
         self._loop, self._catalog, self._queue = loop, catalog, queue
         self._read_files, self._remove_folder = read_files, remove_folder
         self._reads: dict[AdapterVersion, Future[None]] = {}
-        self._threads = ThreadPoolExecutor(MAX_READS + 1, "lora-cache store")
+        self._threads = threads or ThreadPoolExecutor(MAX_READS + 1, "lora-cache store")
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)  # a read under way keeps its bytes alive, and then finds the loop closed
@@ -63,7 +63,7 @@ class DiskLoader:
     def fill(self, weights: StoredWeights, views: list[memoryview], upload: PreparedAdapter | None = None) -> None:
         """Writes what `reserve` gave, from the store or from an upload that is still at hand."""
         assert weights.record
-        started = time.monotonic()
+        started = self._loop.clock()
         try:
             if upload:
                 upload.write_to(views)

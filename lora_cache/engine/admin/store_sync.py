@@ -9,13 +9,12 @@ import numpy as np
 
 from lora_cache.adapters.layout import AdapterDescription, Layout
 from lora_cache.adapters.prepare import read_layout
-from lora_cache.adapters.shards import values_by_devices
 from lora_cache.catalog.stored_catalog import StoredCatalog, StoredWeights
 from lora_cache.engine.admin.disk_loader import unreadable
 from lora_cache.engine.model import ServedModel
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import Tier
-from lora_cache.store.record import Record, model_fingerprint
+from lora_cache.store.record import Record
 from lora_cache.store.store import DamagedError, Store
 
 logger = logging.getLogger("lora_cache")
@@ -27,7 +26,7 @@ class StoreSync:
     """Its methods are for the engine's thread, while the store does not change. Weights are read later."""
 
     def __init__(self, catalog: StoredCatalog, store: Store, models: Sequence[ServedModel]) -> None:
-        self.fingerprints = {model: model_fingerprint(model.checkpoint) for model in models}
+        self._fingerprints = {model: model.fingerprint for model in models}
         self.unapplied_pins: dict[int, str] = {}  # by task id, with the reason; the last one tried is last
         self._catalog, self._store, self._models = catalog, store, models
 
@@ -99,7 +98,7 @@ class StoreSync:
 
     def _model_of(self, record: Record) -> ServedModel | None:
         """A model is known by its weights. Its name only decides between two that have the same."""
-        same = [model for model, fingerprint in self.fingerprints.items() if fingerprint == record.model_fingerprint]
+        same = [model for model, fingerprint in self._fingerprints.items() if fingerprint == record.model_fingerprint]
         return min(same, key=lambda model: model.name != record.model, default=None)
 
     def _unread(self, lora_task_id: int, model: ServedModel, record: Record | None) -> StoredWeights:
@@ -120,5 +119,5 @@ class StoreSync:
         if devices > 1:
             with contextlib.suppress(LoraCacheError, OSError):  # the first request for it hears what is wrong
                 layout = read_layout(self._store.files(record), model.checkpoint)
-                return values_by_devices(model.checkpoint.spec, layout)[devices]
+                return model.values_by_devices(layout)[devices]
         return record.values

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.adapters.prepare import PreparedAdapter
-from lora_cache.adapters.shards import values_by_devices
 from lora_cache.catalog.catalog import check_pin_tier
 from lora_cache.catalog.stored_catalog import StoredCatalog, StoredWeights
 from lora_cache.engine.admin.admin import AdapterAdmin
@@ -31,11 +31,12 @@ class StoredChanges(AdapterAdmin):
         queue: DiskQueue,
         store: Store,
         models: Sequence[ServedModel],
+        disk_threads: Executor | None = None,
     ) -> None:
         super().__init__(loop, catalog)
         self._store, self._models = store, models
         self._mirror = StoreSync(catalog, store, models)
-        self._reader = DiskLoader(loop, catalog, queue, self._read, store.remove_folder)
+        self._reader = DiskLoader(loop, catalog, queue, self._read, store.remove_folder, disk_threads)
 
         def start(now: float) -> None:
             self._mirror.restore(now)
@@ -150,10 +151,10 @@ class StoredChanges(AdapterAdmin):
         return old.description.digest in (digest, ""), False
 
     def _summary(self, model: ServedModel, description: AdapterDescription) -> dict[str, object]:
-        values = values_by_devices(model.checkpoint.spec, description.layout)
+        values = model.values_by_devices(description.layout)
         return {
             "model": model.name,
-            "model_fingerprint": self._mirror.fingerprints[model],
+            "model_fingerprint": model.fingerprint,
             "values": values[1],
             "device_values": {str(devices): count for devices, count in values.items()},
             "max_rank": description.layout.max_rank,

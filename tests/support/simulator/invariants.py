@@ -1,9 +1,11 @@
 """What must hold after every event, worked out afresh from what the clients and the machine know."""
 
 from collections import Counter
+from contextlib import contextmanager
 from itertools import count, pairwise
 
 from kv.pool import Pool
+from lora_cache.errors import LoraCacheError
 from lora_cache.messages import Tier
 from lora_cache.scheduler.scheduler import MAX_OVERTAKES
 
@@ -80,20 +82,21 @@ def check_pool(pool):
 def check_state(rig):
     pool, scheduler, catalog = rig.pool, rig.scheduler, rig.catalog
     check_pool(pool)
-    live = [client.request for client in rig.clients.values()]
-    assert Counter(scheduler.running + scheduler.waiting) == Counter(live), "a request is lost or has stayed"
-    # Pins equal live requests + copies + uploads + explicit pins.
+    live = [client.request for client in rig.clients.values() if client.request]
+    on_disk = [*scheduler.disk_queue.requests]
+    assert Counter(scheduler.running + scheduler.waiting + on_disk) == Counter(live), "a request is lost or has stayed"
+    # The pool's pins are those of live requests, copies, uploads, disk reads and explicit pins.
     device = Counter(entry for r in scheduler.running for entry in (r.weights, *r.table.blocks) if entry)
-    host = Counter(request.weights for request in live if request.weights)
+    host = Counter(request.weights for request in live if request.weights and request not in on_disk)
     host.update(pool.copies.entries())
-    host.update(weights for upload in rig.uploads for weights in (upload.weights, upload.fallback) if weights)
+    host.update(each for upload in catalog._uploads.values() for each in (upload.weights, upload.fallback) if each)
+    host.update(entry for entry in pool.entries if entry.is_adapter and entry.reading)
     current = {lora_task_id: task.weights for lora_task_id, task in catalog._tasks.items()}
-    for lora_task_id, tier in rig.pins.items():
-        if tier:
-            assert lora_task_id in current, "a pinned adapter has gone"
-            weights = current[lora_task_id]
-            host[weights] += weights.on_host  # it is not while a replace reuses its bytes
-            device[weights] += tier is Tier.DEVICE and weights.on_host and weights not in catalog.pins_to_load
+    for adapter in catalog.list():
+        if tier := adapter.pinned_in:
+            weights = current[adapter.lora_task_id]
+            host[weights] += weights.resident  # it is not before it is read, or while a replace reuses its bytes
+            device[weights] += tier is Tier.DEVICE and weights.resident and weights not in catalog.pins_to_load
     assert +device == {e: e.device_pins for e in pool.entries if e.device_pins}, "device pins differ from holders"
     assert +host == {e: e.host_pins for e in pool.entries if e.host_pins}, "host pins differ from holders"
     assert all(entry.on_device for entry in +device) and all(entry.on_host for entry in +host), "a pin holds nothing"
@@ -103,9 +106,27 @@ def check_state(rig):
 
     for model, lane in scheduler._lanes.of.items():
         own = [request for request in live if request.model is model]
+        own.sort(key=lambda request: rig.clients[request.request_id].acceptance)
         assert [each.arrival for each in own] == sorted(each.arrival for each in own), "a model's line is out of order"
         assert (lane.requests, lane.running) == (len(own), len(set(own) & set(scheduler.running))), "a lane miscounts"
-        assert all(block.model_index == model.index for request in own for block in request.table.blocks), "foreign KV"
+        blocks = [block for request in own if request not in on_disk for block in request.table.blocks]
+        assert all(block.model_index == model.index for block in blocks), "foreign KV"
+
+
+@contextmanager
+def refusals_change_nothing(rig):
+    def snapshot():
+        pool = rig.pool
+        places = {entry: (entry.on_device, entry.extents, *entry.offsets) for entry in pool.entries}
+        order = [*pool.device.idle(), *pool.host.idle_blocks, *pool.host.idle_adapters]
+        return places, order, rig.catalog.list(), rig.catalog.room.claimed_bytes
+
+    before = snapshot()
+    try:
+        yield
+    except LoraCacheError:
+        assert snapshot() == before, "a refusal changed something"
+        raise
 
 
 def check_admissions(rig, were_running, preempted):

@@ -1,4 +1,4 @@
-"""What stands in for the executor: tiers of integer cells, copies that end when told to, and a model that hashes."""
+"""The simulated hardware: tiers of integer cells, copies that end when told to, and a model that hashes."""
 
 from itertools import count
 
@@ -67,7 +67,7 @@ class Machine:
             assert read(targets, target, size) == [mark] * size, "a copy's target was written by something else"
             write(targets, target, cells)
 
-    def execute(self, model, span, client):
+    def compute(self, model, span, client):
         """Reads the adapter and the context, writes the span's KV, and returns the next token."""
         assert model is client.request.model, "a step ran a request of another model"
         adapter_cells = []

@@ -1,0 +1,61 @@
+"""The sender of one request."""
+
+import threading
+
+from lora_cache.engine.generation import Generation
+from lora_cache.engine.job import Job
+from lora_cache.errors import LoraCacheError
+from lora_cache.messages import Sampling
+from tests.support.simulator.adapters import cells_of
+from tests.support.simulator.machine import next_state, output_alone, states_of
+
+
+class Client:
+    """Reads its answer as a caller of the engine does, and knows which KV and which tokens to expect."""
+
+    def __init__(self, rig, request_id, model, prompt_ids, lora_task_id, max_tokens, salt, timeout):
+        self.prompt_ids, self.output = prompt_ids, []
+        self.salt = salt + "!" * model.index  # the simulated models differ as salts do
+        self.deadline = None if timeout is None else rig.now + timeout
+        self.request = None  # the scheduler's, once it is accepted
+        self.times_overtaken = 0
+        self.ended, self.error = False, None
+        self.generation = Generation(request_id, model, prompt_ids, cancel=lambda: rig.loop.cancel(request_id))
+        self.job = Job(
+            request_id=request_id,
+            model=model,
+            prompt_ids=prompt_ids,
+            lora_task_id=lora_task_id,
+            salt=salt,
+            sampling=Sampling(),
+            max_tokens=max_tokens,
+            ending_ids=frozenset(),
+            arrived_at=rig.now,
+            deadline=self.deadline,
+            decode=lambda token_ids: "x" * len(token_ids),
+            generation=self.generation,
+        )
+
+    def accepted(self, request, acceptance):
+        """Notes the scheduler's request, and how many were accepted before it."""
+        self.request, self.acceptance = request, acceptance
+        self.adapter_cells = cells_of(request.weights.description) if request.weights else []
+        self.states = states_of(self.adapter_cells, self.salt, self.prompt_ids)
+
+    def read(self):
+        """Takes what the loop has delivered, without waiting."""
+        try:
+            while not self.ended and (delta := self.generation._take(_NEVER_AWAITED, whole=False)):
+                for token_id in delta.token_ids:
+                    self.output.append(token_id)
+                    self.states.append(next_state(self.states[-1], token_id))
+                self.ended = delta.finish_reason is not None
+        except LoraCacheError as error:
+            self.ended, self.error = True, error
+        if self.ended and self.request:
+            alone = output_alone(self.adapter_cells, self.salt, self.prompt_ids, len(self.output))
+            assert self.output == alone, "the output differs from that of the request run alone"
+            assert self.error or len(self.output) == self.request.max_tokens, "an answer has the wrong length"
+
+
+_NEVER_AWAITED = threading.Event()
