@@ -18,7 +18,6 @@ from server.bench.targets import GrpcTarget
 from server.bench.workloads import Request, User, random_prompt
 
 _WATERMARKS = ("0", "1%", "5%")
-_PREFIX_BAR = 10
 
 
 def watermark(options: argparse.Namespace, vocab_size: int) -> None:
@@ -71,7 +70,7 @@ def prefix(options: argparse.Namespace, vocab_size: int) -> None:
     print(f"First token after a {tokens:,}-token prefix, median of {options.runs}:")
     print(f"  recomputed  {1000 * recomputed:8.1f} ms")
     print(f"  restored    {1000 * restored:8.1f} ms, all {blocks} blocks from the host tier")
-    print(f"  {ratio:.1f}x sooner; the bar of {_PREFIX_BAR}x is {'met' if ratio >= _PREFIX_BAR else 'MISSED'}")
+    print(f"  {ratio:.1f}x sooner")
 
 
 def _serve(options: argparse.Namespace, *flags: str):

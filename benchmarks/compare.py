@@ -1,4 +1,4 @@
-"""Measures the machine, this server and its peers in one run, and prints each ratio beside its bar.
+"""Measures the machine, this server and its peers in one run, and prints the ratios between them.
 
     python benchmarks/compare.py --llama-server PATH --chart docs/throughput.svg
 
@@ -257,9 +257,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--prepare", action="store_true", help="only fill the work folder")
     add("--kernels", "auto", "as for serve")
     for name in ("users", "prompt_tokens", "output_tokens"):
-        add(f"--{name.replace('_', '-')}", getattr(Load(), name), "the bars are for the default")
+        add(f"--{name.replace('_', '-')}", getattr(Load(), name), "the documented figures use the default")
     for flag, default in (("--long-tokens", 2048), ("--zipf-few", 64), ("--zipf-many", 2000)):
-        add(flag, default, "the bars are for the default")
+        add(flag, default, "the documented figures use the default")
     options = parser.parse_args()
     if options.llama_server and not options.llama_server.is_file():
         parser.error(f"there is no {options.llama_server}")

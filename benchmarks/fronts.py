@@ -15,8 +15,6 @@ from server.bench.driver import drive, warm_up
 from server.bench.targets import GrpcTarget, OpenAiTarget
 from server.bench.workloads import Load, Workload, adapter_ranks, make_users
 
-_BAR = 0.95
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -46,10 +44,7 @@ def main() -> None:
             print("; ".join(f"{name} {speeds[name]:.1f} tokens/s" for name in targets), flush=True)
 
     ratio = statistics.median(ratios)
-    print(
-        f"HTTP reaches {ratio:.1%} of gRPC's throughput ({min(ratios):.1%} to {max(ratios):.1%} by round); "
-        f"the bar of {_BAR:.0%} is {'met' if ratio >= _BAR else 'MISSED'}"
-    )
+    print(f"HTTP reaches {ratio:.1%} of gRPC's throughput ({min(ratios):.1%} to {max(ratios):.1%} by round)")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What this machine can do at best, and the throughput that no server can pass on it."""
 
+import argparse
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,13 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+from servers import DEFAULT_MODEL
 
 from lora_cache.machine import usable_cores
+from lora_cache.models.checkpoint import read_spec
 from lora_cache.models.spec import ModelSpec
 from server.bench.adapters import adapter_values
-from server.bench.workloads import RANK, Load
+from server.bench.workloads import BATCH_WORKLOADS, RANK, Load, batch_adapters
 
 _FEATURES = binding.get_host_cpu_features()
 _LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
@@ -108,5 +111,17 @@ def _probe(sums: int, *, reads: bool) -> Callable[[int, int], None]:
     return numba.njit("void(int64, int64)", nogil=True)(lambda address, count: loop(address, count))
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--assume", nargs=2, type=float, metavar=("GFLOP/S", "GB/S"), help="instead of measuring")
+    options = parser.parse_args()
+    spec, load = read_spec(options.model), Load()
+    hardware = Hardware("", 0, *(1e9 * each for each in options.assume)) if options.assume else measure_hardware()
+    print(f"At {hardware.flops / 1e9:.0f} GFLOP/s and {hardware.bytes_per_second / 1e9:.1f} GB/s, the most tokens/s:")
+    for workload in BATCH_WORKLOADS:
+        print(f"  {workload:12} {hardware.limit(spec, batch_adapters(workload, load.users), load):6.0f}")
+
+
 if __name__ == "__main__":
-    print(measure_hardware())
+    main()

@@ -14,9 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from ray_deployment import LOCAL_CLUSTER, deployment, is_isolated
 from servers import DEFAULT_MODEL
 
+sys.path.append(str(Path(__file__).parents[1]))  # The deploy folder is not installed with the package.
+
+from deploy.ray_deployment import LOCAL_CLUSTER, deployment, is_isolated
 from lora_cache import Client, Sampling, Tier
 from lora_cache.models.checkpoint import Checkpoint, read_spec
 from lora_cache.step.limits import BLOCK_TOKENS

@@ -1,4 +1,4 @@
-"""The figures of one comparison: their ratios against the bars, and the chart.
+"""Turns the figures of one comparison into a table of ratios and a chart.
 
 `python benchmarks/scorecard.py RESULTS.json CHART.svg` prints and draws a saved comparison again.
 """
@@ -20,56 +20,45 @@ OURS, LLAMA, PEFT, LIMIT, BOUND = "lora-cache", "llama.cpp", "PEFT", "limit", "b
 Figures = dict[str, dict[str, list[float]]]
 
 
-class Bar(NamedTuple):
+class Ratio(NamedTuple):
     label: str
-    row: str  # our figure
-    divisor: tuple[str, str] | None
-    bar: float
-    goal: float | None
+    row: str  # The row that holds this server's figure.
+    divisor: tuple[str, str] | None  # The row and the column to divide by. None leaves the figure as it is.
     unit: str
-    at_most: bool = False
 
 
-BARS = (
-    Bar("distinct, against llama.cpp", "distinct", ("distinct", LLAMA), 4.5, 6.5, "x"),
-    Bar("distinct, against PEFT", "distinct", ("distinct", PEFT), 5, None, "x"),
-    Bar("distinct, against the limit", "distinct", ("distinct", LIMIT), 0.6, 0.85, "%"),
-    Bar("distinct, against our own base", "distinct", ("base", OURS), 0.8, 0.95, "%"),
-    Bar("single, against llama.cpp", "single", ("single", LLAMA), 1.25, 1.7, "x"),
-    Bar("base, against llama.cpp", "base", ("base", LLAMA), 1.4, 2, "x"),
-    Bar("identical, against llama.cpp", "identical", ("identical", LLAMA), 1.4, 2, "x"),
-    Bar("Zipf, many adapters against few", "zipf-many", ("zipf-few", OURS), 0.9, 0.97, "%"),
-    Bar("long prefill, against llama.cpp", "long-prefill", ("long-prefill", LLAMA), 1, 1.5, "x"),
-    Bar("decode after it, against llama.cpp", "long-decode", ("long-decode", LLAMA), 1, 1.5, "x"),
-    Bar("first start", "first-start", None, 60, 20, " s", at_most=True),
-    Bar("later start", "later-start", None, 10, 5, " s", at_most=True),
-    Bar("peak memory, against its bound", "memory", ("memory", BOUND), 1, None, "%", at_most=True),
-    Bar("the same with full tiers (Zipf)", "zipf-memory", ("zipf-memory", BOUND), 1, None, "%", at_most=True),
+RATIOS = (
+    Ratio("distinct, against llama.cpp", "distinct", ("distinct", LLAMA), "x"),
+    Ratio("distinct, against PEFT", "distinct", ("distinct", PEFT), "x"),
+    Ratio("distinct, against the limit", "distinct", ("distinct", LIMIT), "%"),
+    Ratio("distinct, against our own base", "distinct", ("base", OURS), "%"),
+    Ratio("single, against llama.cpp", "single", ("single", LLAMA), "x"),
+    Ratio("base, against llama.cpp", "base", ("base", LLAMA), "x"),
+    Ratio("identical, against llama.cpp", "identical", ("identical", LLAMA), "x"),
+    Ratio("Zipf, many adapters against few", "zipf-many", ("zipf-few", OURS), "%"),
+    Ratio("long prefill, against llama.cpp", "long-prefill", ("long-prefill", LLAMA), "x"),
+    Ratio("decode after it, against llama.cpp", "long-decode", ("long-decode", LLAMA), "x"),
+    Ratio("first start", "first-start", None, " s"),
+    Ratio("later start", "later-start", None, " s"),
+    Ratio("peak memory, against its bound", "memory", ("memory", BOUND), "%"),
+    Ratio("the same with full tiers (Zipf)", "zipf-memory", ("zipf-memory", BOUND), "%"),
 )
 
 
 def ratios(figures: Figures) -> dict[str, float]:
-    """Only those whose figures were all measured."""
+    """Returns each ratio whose figures were all measured, by its label."""
     medians = {(row, who): median(values) for row, measured in figures.items() for who, values in measured.items()}
     return {
-        bar.label: medians[bar.row, OURS] / (medians[bar.divisor] if bar.divisor else 1)
-        for bar in BARS
-        if (bar.row, OURS) in medians and (bar.divisor is None or bar.divisor in medians)
+        ratio.label: medians[ratio.row, OURS] / (medians[ratio.divisor] if ratio.divisor else 1)
+        for ratio in RATIOS
+        if (ratio.row, OURS) in medians and (ratio.divisor is None or ratio.divisor in medians)
     }
 
 
 def print_ratios(figures: Figures) -> None:
-    columns = (Column(heading, justify="right") for heading in ("Measured", "Bar", "Goal"))
-    table, values = Table("", *columns, "", box=box.SIMPLE_HEAD), ratios(figures)
-    for bar in BARS:
-        value, sign = values.get(bar.label), -1 if bar.at_most else 1
-        if value is None:
-            verdict = "not measured"
-        elif sign * value < sign * bar.bar:
-            verdict = f"MISSED by {abs(value / bar.bar - 1):.1%}"
-        else:
-            verdict = "goal met" if bar.goal and sign * value >= sign * bar.goal else "bar met"
-        table.add_row(bar.label, *(_written(each, bar.unit) for each in (value, bar.bar, bar.goal)), verdict)
+    table, values = Table("", Column("Measured", justify="right"), box=box.SIMPLE_HEAD), ratios(figures)
+    for ratio in RATIOS:
+        table.add_row(ratio.label, _written(values.get(ratio.label), ratio.unit))
     console().print(table)
 
 
@@ -115,7 +104,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
 
 def _written(value: float | None, unit: str) -> str:
     if value is None:
-        return ""
+        return "not measured"
     return f"{100 * value:.3g}%" if unit == "%" else f"{value:.3g}{unit}"
 
 

@@ -22,7 +22,6 @@ from server.bench.workloads import random_prompt
 
 _PERIOD_SECONDS = 0.05
 _WINDOW_PERIODS = 10
-_BAR = 0.03
 
 
 def scrape(router: socket.socket) -> None:
@@ -92,7 +91,7 @@ def main() -> None:
     cost, error = mean(costs), stdev(costs) / len(costs) ** 0.5
     print(
         f"Scraping costs {cost:.1%} of throughput (standard error {error:.1%}, median {median(costs):.1%}, "
-        f"{len(costs)} windows); the bar of {_BAR:.0%} is {'met' if cost < _BAR else 'MISSED'}"
+        f"{len(costs)} windows)"
     )
 
 

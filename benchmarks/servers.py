@@ -18,6 +18,16 @@ HOST = "127.0.0.1"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_TIMEOUT_SECONDS = 600
 _POLL_SECONDS = 0.05
+# This program runs the command line of the checkout in its first argument. It stops if Python finds a package
+# anywhere else, such as in an editable install of another checkout.
+_RUN_FROM_TREE = """
+import pathlib, runpy, sys
+sys.path[0] = tree = sys.argv.pop(1)
+for name in ("kv", "lora_cache", "server"):
+    if pathlib.Path(__import__(name).__file__).parent != pathlib.Path(tree, name):
+        sys.exit(f"{name} was not imported from {tree}")
+runpy.run_module("server.cli", run_name="__main__")
+"""
 
 
 @dataclass(frozen=True)
@@ -33,9 +43,9 @@ class RunningServer:
 
 
 def lora_cache_server(
-    model: str, *flags: object, variables: Mapping[str, str] | None = None
+    model: str, *flags: object, variables: Mapping[str, str] | None = None, tree: Path | None = None
 ) -> AbstractContextManager[RunningServer]:
-    """`lora-cache serve MODEL FLAGS`, with these environment variables added."""
+    """Runs `lora-cache serve MODEL FLAGS` with extra environment variables, from the checkout at `tree` if given."""
 
     def is_ready(address: str) -> bool:
         try:
@@ -46,7 +56,8 @@ def lora_cache_server(
         return True
 
     port = free_port()
-    command = [sys.executable, "-m", "server.cli", "serve", model, "--host", HOST, "--port", port, "--http-port", 0]
+    program = ("-m", "server.cli") if tree is None else ("-c", _RUN_FROM_TREE, tree)
+    command = [sys.executable, *program, "serve", model, "--host", HOST, "--port", port, "--http-port", 0]
     return server_process([*command, *flags], port, is_ready, variables or {})
 
 

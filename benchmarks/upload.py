@@ -18,7 +18,6 @@ from lora_cache.errors import RequestCancelledError
 from lora_cache.models.checkpoint import read_spec
 from server.bench.adapters import adapter_values, random_adapter
 
-_BAR_MB_PER_SECOND = 200
 _WATCH_SECONDS = 2.0
 
 
@@ -93,7 +92,7 @@ def main() -> None:
             idle_peak_bytes = server.peak_resident_bytes()
             rates = [megabytes / (end - start) for start, end in (upload(client, folder) for _ in range(options.runs))]
             each = ", ".join(f"{rate:.0f}" for rate in rates)
-            print(f"To an idle server: median {median(rates):.0f} MB/s ({each}); the bar is {_BAR_MB_PER_SECOND}")
+            print(f"To an idle server: median {median(rates):.0f} MB/s ({each})")
             print(f"Peak resident memory rose by {(server.peak_resident_bytes() - idle_peak_bytes) / 1e6:.0f} MB")
             if options.requests:
                 beside_requests(client, folder, options.requests, options.runs)

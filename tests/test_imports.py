@@ -12,6 +12,10 @@ FORBIDDEN = {
     "kv": {"lora_cache", "server", "tests", "torch", "grpc", "time"},
     "lora_cache": {"server", "tests", "ray"},
     "server": {"kv", "tests"},
+    "benchmarks": {"scripts", "tests"},
+    "scripts": {"benchmarks", "tests"},
+    "deploy": {"benchmarks", "scripts", "tests"},
+    "tests": {"benchmarks", "scripts"},
 }
 
 

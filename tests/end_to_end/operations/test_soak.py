@@ -1,8 +1,8 @@
-"""A few seconds of benchmarks/soak.py. Only the full run can judge memory."""
+"""Runs a few seconds of the soak test. Only the full run can judge memory."""
 
 import asyncio
 
-from benchmarks import soak
+from tests.support import soak
 from tests.support.serving import assert_drains, serving
 from tests.support.tiny import make_model
 

@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.ray_deployment import deployment
+from deploy.ray_deployment import deployment
 from lora_cache import (
     Client,
     InvalidArgumentError,

@@ -1,7 +1,9 @@
-"""Ten bad minutes for a server of a tiny model under tight budgets, then ten times the load that it can hold.
+"""The soak test: ten minutes of badly behaved clients on a tiny model under tight budgets, then a tenfold overload.
 
-Clients cancel, disconnect, replace, delete and send bad input. A sample of the answers is held to PEFT, by the digest
-that each one names. Prints its figures as JSON, and exits with 1 if any is wrong. Run it from a checkout.
+    python -m tests.support.soak
+
+Clients cancel, disconnect, replace, delete and send bad input. A sample of the answers is compared with PEFT, using
+the adapter whose digest each answer names. The test prints its figures as JSON, and exits with 1 if a check fails.
 """
 
 import argparse
@@ -9,10 +11,12 @@ import asyncio
 import contextlib
 import json
 import random
+import socket
 import sys
 import tempfile
+import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
 
@@ -20,10 +24,9 @@ import psutil
 import torch
 from peft import PeftModel
 
-sys.path.append(str(Path(__file__).parents[1]))
-
 from lora_cache import AsyncClient, Client, Completion, LoraCacheError, Sampling, Tier
 from lora_cache.adapters.files import AdapterFiles
+from tests.support.serving import serve_process
 from tests.support.tiny import VOCABULARY, load_model, make_adapter, make_model
 
 RANKS = (2, 4, 8, 16)
@@ -207,23 +210,25 @@ async def watch_memory(soaking: Coroutine[None, None, None], pid: int, every_sec
 
 
 def main() -> int:
-    from servers import HOST, free_port, lora_cache_server
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="memory is first read after a tenth of them")
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--beat-seconds", type=float, default=2, help="how often each client acts, at most")
     parser.add_argument("--no-store", action="store_true", help="run without --adapter-store")
     arguments = parser.parse_args()
-    batch_size, queue_length, http_port = 16, 112, free_port()
+    batch_size, queue_length = 16, 112
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        http_port = listener.getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="lora-cache-soak-") as folder:
         model = make_model(Path(folder, "model"))
         adapters = make_adapters(Path(folder), model, 24)  # 1.3 MiB in all
         flags = ["--device", "cpu", "--device-cache", "512KiB", "--host-cache", "1MiB", "--http-port", http_port]
         flags += ["--max-batch-size", batch_size, "--max-waiting-requests", queue_length]
         flags += [] if arguments.no_store else ["--adapter-store", Path(folder, "store")]
-        with lora_cache_server(str(model), *flags) as server:
-            soak = Soak(server.address, f"{HOST}:{http_port}", adapters)
+        with serve_process(model, *flags) as server:
+            # The log is read and dropped. Otherwise it would wait in the server's memory, and look like a leak.
+            threading.Thread(target=deque, args=(server.stderr, 0), daemon=True).start()
+            soak = Soak(server.address, f"127.0.0.1:{http_port}", adapters)
             soaking = soak.run(arguments.clients, arguments.seconds, arguments.beat_seconds)
             resident = asyncio.run(watch_memory(soaking, server.pid, arguments.seconds / 10))
             pinned_bytes = bytes_left_pinned(server.address)

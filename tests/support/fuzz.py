@@ -1,7 +1,7 @@
 """Coverage-guided fuzzing of the parsers: each input must be accepted, or refused with InvalidArgumentError.
 
     pip install atheris
-    python scripts/fuzz.py --seconds 120
+    python -m tests.support.fuzz --seconds 120
 
 Other flags go to libFuzzer, which saves a failing input in the current folder. Give that file to replay it.
 """
@@ -16,8 +16,6 @@ from pathlib import Path
 import atheris
 import numpy as np
 import torch
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 with atheris.instrument_imports(include=["lora_cache"]):
     from lora_cache.adapters.files import AdapterFiles, tensorrt_files

@@ -1,0 +1,54 @@
+"""Runs the benchmarks as commands, and checks their arithmetic. No test here depends on a time."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.server.commands.test_plan import CONFIGS
+from tests.support.paths import ROOT
+
+
+def run_benchmark(name, *arguments, status=0):
+    """Returns the benchmark's output, with each run of white space as one space."""
+    command = [sys.executable, ROOT / "benchmarks" / name, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return " ".join((done.stderr if status else done.stdout).split())
+
+
+def test_the_limit_of_a_known_machine(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["small"]))
+    printed = run_benchmark("hardware.py", "--model", tmp_path, "--assume", 192, 33)
+    assert printed.endswith("single-base 109 single 105 base 394 identical 379 distinct 379")
+
+
+def test_a_saved_comparison_is_printed_and_drawn(tmp_path):
+    figures = {
+        "distinct": {"lora-cache": [100, 200, 900], "llama.cpp": [50], "limit": [300]},
+        "first-start": {"lora-cache": [19]},
+        "memory": {"lora-cache": [50], "bound": [100]},
+    }
+    results = {"figures": figures, "load": {"users": 32}, "model": "org/name", "hardware": {"cores": 2}}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    printed = run_benchmark("scorecard.py", tmp_path / "results.json", tmp_path / "chart.svg")
+    for line in (
+        "distinct, against llama.cpp 4x",
+        "distinct, against PEFT not measured",
+        "distinct, against the limit 66.7%",
+        "first start 19 s",
+        "against its bound 50%",
+    ):
+        assert line in printed
+    assert "<!-- 32 adapters -->" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.slow
+def test_a_comparison_runs_the_other_checkouts_own_code(long_model, tmp_path):
+    shutil.copytree(ROOT / "server", tmp_path / "server")
+    arguments = ("against.py", tmp_path, "--model", long_model, "--users", 2, "--seconds", 0.1)
+    # This copy lacks two packages, and Python would otherwise take the installed ones.
+    assert f"kv was not imported from {tmp_path}" in run_benchmark(*arguments, status=1)
