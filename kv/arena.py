@@ -1,9 +1,9 @@
-"""Where pieces lie in the device tier.
+"""Places the pieces of entries in the device tier.
 
     | KV blocks and holes ->        gap        <- adapters' pieces and holes |
 
-Each kind keeps to its zone, so that its holes are interchangeable. Bytes pass from one zone to the other through the
-gap: the piece at a zone's edge is *tucked* into one of that zone's holes.
+KV blocks and adapters each keep to their own zone, so that the holes in a zone are interchangeable. Free bytes pass
+between the zones through the gap, which widens when the piece at a zone's edge moves into one of that zone's holes.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,14 @@ from kv.transfers import Run, join_runs
 
 
 class Zone:
-    """One end of the arena. A *depth* counts bytes from that end, so both zones run the same code."""
+    """One end of the arena. A *depth* counts bytes from that end, so the same code serves both zones."""
 
     def __init__(self, top: int | None) -> None:
-        self.edge = 0  # the depth at which the last piece ends
+        self.edge = 0  # The last piece ends at this depth.
         self.holes = Holes()
-        self._top = top  # the arena's size, for the zone that grows down from there
-        self._ending_at: dict[int, tuple[Entry, int]] = {}  # depth -> an entry and the index of its piece
+        self._top = top  # This is the arena's size in the zone that grows downwards, and otherwise None.
+        # This maps the depth at which a piece ends to its entry and its index there.
+        self._ending_at: dict[int, tuple[Entry, int]] = {}
 
     def put(self, entry: Entry, piece: int, depth: int) -> None:
         size = entry.piece_bytes[piece]
@@ -39,8 +40,11 @@ class Zone:
         else:
             self.holes.add(depth, depth + size)
 
-    def tuck(self) -> Run | None:
-        """Moves the piece at the edge into a hole, if it may move and one fits."""
+    def move_edge_piece(self) -> Run | None:
+        """Moves the piece at the zone's edge into a hole, and returns the move.
+
+        Returns None if no hole fits, or if a copy is using the piece.
+        """
         if not self.edge:
             return None
         entry, piece = self._ending_at[self.edge]
@@ -52,7 +56,10 @@ class Zone:
         return Run(source, entry.offsets[piece], size)
 
     def compact(self) -> list[Run]:
-        """Closes every hole but those behind a piece that a copy has frozen."""
+        """Moves the pieces together, and returns the moves.
+
+        A piece that a copy is using stays in place, so a hole may remain behind it.
+        """
         pieces = sorted(self._ending_at.items())
         self.edge, self.holes, self._ending_at = 0, Holes(), {}
         moves = []
@@ -64,26 +71,29 @@ class Zone:
             self.put(entry, piece, depth)
             if entry.offsets[piece] != source:
                 moves.append(Run(source, entry.offsets[piece], size))
-        # Pieces nearest the zone's end must go first, or others would land on them.
+        # The pieces nearest the zone's end must move first, or others would overwrite them.
         return sorted(join_runs(moves), reverse=self._top is not None)
 
     def _mirror(self, position: int, size_bytes: int) -> int:
-        """A depth as an offset, or an offset as a depth."""
+        """Converts a depth to an offset, or an offset to a depth."""
         return position if self._top is None else self._top - position - size_bytes
 
 
 class Arena:
     def __init__(self, size_bytes: int) -> None:
-        self.moves: list[Run] = []  # decided, and not yet handed to the executor
+        self.moves: list[Run] = []  # These moves are decided, but not yet handed to the executor.
         self._size_bytes = size_bytes
         self._blocks = Zone(top=None)
         self._adapters = Zone(top=size_bytes)
 
     def place(self, entry: Entry, make_room: Callable[[], bool]) -> bool:
-        """Sets the entry's offsets. While a piece fits nowhere it calls `make_room`, and gives up when that does."""
+        """Sets the offsets of the entry's pieces, and returns whether they all fit.
+
+        While a piece fits nowhere, this calls `make_room`. If that returns False, no piece of the entry stays placed.
+        """
         zone = self._zone(entry)
         count = len(entry.piece_bytes)
-        # The adapters' zone grows down, and neighbours should ascend as they do on the host.
+        # The adapters' zone grows downwards, so placing the last piece first keeps the pieces in the host tier's order.
         pieces = range(count)[::-1]
 
         if count > 1 and (depth := self._find(zone, entry.size_bytes)) is not None:
@@ -107,7 +117,7 @@ class Arena:
             zone.remove(entry, piece)
 
     def compact(self) -> bool:
-        """Whether anything moved."""
+        """Compacts both zones, and returns whether anything moved."""
         moves = [run for zone in (self._blocks, self._adapters) if zone.holes.largest_bytes for run in zone.compact()]
         self.moves += moves
         return bool(moves)
@@ -121,8 +131,8 @@ class Arena:
             return zone.edge
         return depth
 
-    def _widen_gap(self, needy: Zone) -> bool:
-        other = self._blocks if needy is self._adapters else self._adapters
-        if move := other.tuck() or needy.tuck():
+    def _widen_gap(self, zone: Zone) -> bool:
+        other = self._blocks if zone is self._adapters else self._adapters
+        if move := other.move_edge_piece() or zone.move_edge_piece():
             self.moves.append(move)
         return move is not None

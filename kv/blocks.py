@@ -8,35 +8,44 @@ from kv.pool import Pool
 
 
 def root_key(model: str, adapter_digest: str, salt: str) -> bytes:
-    """Where a chain of block keys starts. Each part follows its length, so that none can pass for another."""
+    """Returns the key that starts a chain of block keys.
+
+    Each part is prefixed with its length, so different parts never hash the same bytes.
+    """
     parts = (part.encode(errors="surrogatepass") for part in (model, adapter_digest, salt))
     return sha256(b"root" + b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
 
 
 class BlockTable:
-    """A block's key hashes the key before it and its own tokens, so it stands for everything its KV depends on."""
+    """The KV blocks of one sequence.
+
+    A block's key hashes the previous block's key and its own tokens, so it covers everything that its KV depends on.
+    """
 
     def __init__(
         self, pool: Pool, root: bytes, token_ids: list[int], block_tokens: int, block_bytes: int, model_index: int
     ) -> None:
         self.blocks: list[Entry] = []
-        self.offsets = array("q")  # of the blocks, as kernels read them
+        self.offsets = array("q")  # Kernels find the blocks by these offsets.
         self.capacity_tokens = 0
-        self.published = 0  # how many blocks are full and have been offered to others
+        self.published = 0  # This many leading blocks are full and have been offered to the prefix cache.
         self._pool = pool
         self._keys = [root]
-        self._token_ids = token_ids  # the owner appends to it
+        self._token_ids = token_ids  # The request that owns this list appends to it.
         self._block_tokens = block_tokens
         self._piece_bytes = (block_bytes,)
         self._model_index = model_index
 
     @property
     def reusable_blocks(self) -> int:
-        """The last token is always computed, because its logits are not cached."""
+        """The number of blocks that may come from the cache.
+
+        The last token is always computed, because its logits are not cached.
+        """
         return (len(self._token_ids) - 1) // self._block_tokens
 
     def cached_prefix(self) -> list[Entry]:
-        """The leading blocks that either tier has."""
+        """Returns the sequence's leading blocks that are cached in either tier."""
         found = []
         for index in range(self.reusable_blocks):
             block = self._pool.published.get(self._key(index))
@@ -49,7 +58,7 @@ class BlockTable:
         return Entry(self._piece_bytes, is_adapter=False, model_index=self._model_index)
 
     def append(self, block: Entry) -> None:
-        """Takes over a block that the caller has acquired."""
+        """Adds a block that the caller has acquired, and takes over the caller's pin."""
         block.tables[self] = len(self.blocks)
         self.blocks.append(block)
         self.offsets.append(block.offsets[0])

@@ -1,4 +1,4 @@
-"""The copies between the tiers, from when they are decided until they end."""
+"""Tracks each copy between the tiers, from when it is decided until it ends."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from kv.transfers import Copy, Run, join_runs
 
 
 @dataclass
-class Shipment:
-    """Entries that travel in one copy."""
+class PendingCopy:
+    """The entries that one copy carries, and its direction."""
 
     entries: list[Entry]
     to_device: bool
@@ -18,42 +18,48 @@ class Shipment:
 
 class CopyQueue:
     def __init__(self) -> None:
-        self._queued: list[Shipment] = []
-        self._in_flight: dict[Copy, Shipment] = {}
+        self._queued: list[PendingCopy] = []
+        self._in_flight: dict[Copy, PendingCopy] = {}
 
     def __bool__(self) -> bool:
         return bool(self._queued or self._in_flight)
 
     def entries(self) -> Iterator[Entry]:
-        return chain.from_iterable(shipment.entries for shipment in (*self._queued, *self._in_flight.values()))
+        return chain.from_iterable(pending.entries for pending in (*self._queued, *self._in_flight.values()))
 
-    def add(self, shipment: Shipment) -> None:
-        for entry in shipment.entries:
-            entry.copying, entry.loading = True, shipment.to_device
-        self._queued.append(shipment)
+    def add(self, pending: PendingCopy) -> None:
+        for entry in pending.entries:
+            entry.copying, entry.loading = True, pending.to_device
+        self._queued.append(pending)
 
     def start(self) -> list[Copy]:
-        """Offsets are read only now, so a queued entry is still free to move."""
+        """Turns the queued entries into copies.
+
+        Their offsets are read only now, so an entry may move while it is queued.
+        """
         copies = []
-        for shipment in self._queued:
+        for pending in self._queued:
             runs: list[Run] = []
-            for entry in shipment.entries:
+            for entry in pending.entries:
                 entry.frozen = True
-                runs += _runs(entry, shipment.to_device)
-            copies.append(Copy(shipment.to_device, join_runs(runs), shipment.entries[0].is_adapter))
-            self._in_flight[copies[-1]] = shipment
+                runs += _runs(entry, pending.to_device)
+            copies.append(Copy(pending.to_device, join_runs(runs), pending.entries[0].is_adapter))
+            self._in_flight[copies[-1]] = pending
         self._queued.clear()
         return copies
 
-    def end(self, copy: Copy) -> Shipment:
-        shipment = self._in_flight.pop(copy)
-        for entry in shipment.entries:
+    def end(self, copy: Copy) -> PendingCopy:
+        pending = self._in_flight.pop(copy)
+        for entry in pending.entries:
             entry.copying = entry.frozen = entry.loading = False
-        return shipment
+        return pending
 
 
 def _runs(entry: Entry, to_device: bool) -> Iterator[Run]:
-    """The pieces lie end to end in the extents, so a run stops wherever either does."""
+    """Yields the byte ranges to copy for an entry.
+
+    Its pieces lie end to end in its host extents, so a range ends wherever a piece or an extent does.
+    """
     extents = iter(entry.extents)
     host = extent_left = 0
     for device, piece_left in zip(entry.offsets, entry.piece_bytes, strict=True):

@@ -1,4 +1,4 @@
-"""The device tier: its accounts, its LRU order and its arena."""
+"""The device tier: its byte counts, its LRU order and its arena."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from kv.arena import Arena
 from kv.entry import Entry
 from kv.ledger import Ledger, Lru
 
-# Holes that nothing fits may waste this share of the tier before it is compacted.
+# Holes that are too small to use may waste this share of the tier before it is compacted.
 _WASTE_SHARE = 1 / 16
 
 
@@ -16,29 +16,32 @@ class DeviceTier:
     def __init__(self, capacity_bytes: int, alignment_bytes: int) -> None:
         self.ledger = Ledger(capacity_bytes)
         self.arena = Arena(capacity_bytes - capacity_bytes % alignment_bytes)
-        # One LRU order in two parts. The cold end has had its chance to be saved to the host tier.
+        # The LRU order is kept in two parts. Blocks in the cold part were already considered for offload to the host.
         self._cold = Lru()
         self._warm = Lru()
         self.adapters: dict[Entry, None] = {}
         self._adapters_by_size: Counter[int] = Counter()
 
     def idle(self) -> Iterator[Entry]:
-        """The entries without pins, least recently used first."""
+        """Yields the entries that have no pins, least recently used first."""
         return chain(self._cold, self._warm)
 
-    def cool(self, wanted_bytes: int) -> list[Entry]:
-        """Extends the cold end until it and the free bytes make `wanted_bytes`. Returns what joined it."""
-        cooled = []
+    def grow_cold_part(self, wanted_bytes: int) -> list[Entry]:
+        """Grows the cold part of the LRU order until it and the free bytes reach `wanted_bytes`.
+
+        Returns the entries that were added to it.
+        """
+        newly_cold = []
         wanted_bytes -= self.ledger.free_bytes
         while self._cold.size_bytes < wanted_bytes and self._warm.size_bytes:
             entry = self._warm.oldest()
             self._warm.discard(entry)
             self._cold.add(entry)
-            cooled.append(entry)
-        return cooled
+            newly_cold.append(entry)
+        return newly_cold
 
     def victims(self, needed_bytes: int, *, skip_copying: bool) -> list[Entry] | None:
-        """What must go to free that many bytes, or None if a copy must end first."""
+        """Returns the entries to evict so that `needed_bytes` are free, or None if a copy must end first."""
         victims = []
         missing = needed_bytes - self.ledger.free_bytes
         for entry in self.idle():
@@ -50,12 +53,12 @@ class DeviceTier:
         return victims if missing <= 0 else None
 
     def extra_victim(self) -> Entry | None:
-        """What to evict when the bytes are there but no hole fits. None means that compacting is better."""
+        """Returns an entry to evict when enough bytes are free but no hole fits, or None if compacting is better."""
         victim = next(self.idle(), None)
         if not victim or victim.copying or self.ledger.free_bytes > self.ledger.capacity_bytes * _WASTE_SHARE:
             return None
         if victim.is_adapter and len(self._adapters_by_size) == 1:
-            return None  # the tier must hold exactly budget // size equal adapters
+            return None  # The tier must hold exactly budget // size equal adapters.
         return victim
 
     def charge(self, entry: Entry) -> None:

@@ -1,10 +1,10 @@
-"""What the tiers hold."""
+"""The entries that the tiers hold."""
 
 from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
-Extent = tuple[int, int]  # an offset and a size in bytes
+Extent = tuple[int, int]  # An extent is an offset and a size, in bytes.
 
 
 class OffsetTable(Protocol):
@@ -12,11 +12,12 @@ class OffsetTable(Protocol):
 
 
 class Entry:
-    """An adapter or a KV block. Only the pool changes one."""
+    """An adapter or a KV block. Only the pool may change its fields."""
 
     __slots__ = (
         "copying",
         "device_pins",
+        "discarded",
         "extents",
         "frozen",
         "host_pins",
@@ -29,27 +30,29 @@ class Entry:
         "piece_bytes",
         "size_bytes",
         "tables",
-        "unwanted",
     )
 
     def __init__(self, piece_bytes: Sequence[int], *, is_adapter: bool, model_index: int = 0) -> None:
         self.piece_bytes = piece_bytes
         self.size_bytes = sum(piece_bytes)
         self.is_adapter = is_adapter
-        self.model_index = model_index  # only for the accounts: eviction treats all models alike
-        self.key: bytes | None = None  # of a published block
+        self.model_index = model_index  # Only the statistics use this. Eviction treats all models alike.
+        self.key: bytes | None = None  # A block gets its key when it is published to the prefix cache.
 
         self.on_device = False
-        self.offsets = array("q", [0]) * len(piece_bytes)  # of the pieces, in the device tier; moves update it in place
-        self.tables: dict[OffsetTable, int] = {}  # the tables that list this block, and where; moves update them too
-        self.device_pins = 0  # not counting a copy, which must leave the entry's place in the LRU order alone
-        self.extents: Sequence[Extent] = ()  # in the host tier
+        # These are the pieces' offsets in the device tier. A move updates them in place.
+        self.offsets = array("q", [0]) * len(piece_bytes)
+        # This maps each block table that lists the entry to its index there, so that a move can update the table.
+        self.tables: dict[OffsetTable, int] = {}
+        # A copy does not count as a pin, because it must not change the entry's place in the LRU order.
+        self.device_pins = 0
+        self.extents: Sequence[Extent] = ()  # The entry's bytes lie here in the host tier.
         self.host_pins = 0
 
-        self.copying = False  # a copy is queued or in flight: not evictable
-        self.frozen = False  # that copy is in flight: not even movable
-        self.loading = False  # that copy is to the device, whose bytes mean nothing yet
-        self.unwanted = False  # to be freed when that copy ends
+        self.copying = False  # A copy is queued or in flight, so the entry cannot be evicted.
+        self.frozen = False  # That copy is in flight, so the entry cannot be moved either.
+        self.loading = False  # That copy goes to the device, so the entry's bytes there are not valid yet.
+        self.discarded = False  # The entry is freed when that copy ends.
 
     @property
     def on_host(self) -> bool:
@@ -57,5 +60,5 @@ class Entry:
 
     @property
     def ready(self) -> bool:
-        """Whether a step may read it."""
+        """Whether a step may read the entry."""
         return self.on_device and not self.loading

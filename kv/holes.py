@@ -4,12 +4,13 @@ from bisect import bisect_left, insort
 
 
 class Holes:
-    """Neighbouring holes merge, and a request takes the smallest that fits."""
+    """A best-fit free list. Neighbouring holes merge, and an allocation takes the smallest hole that fits."""
 
     def __init__(self) -> None:
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        self._by_size: list[tuple[int, int]] = []  # (size, start), sorted. A full tier has few, and a list is fastest.
+        # This holds (size, start) pairs in order. A full tier has few holes, so a plain list is fastest.
+        self._by_size: list[tuple[int, int]] = []
 
     @property
     def largest_bytes(self) -> int:
@@ -23,7 +24,7 @@ class Holes:
         self._insert(start, end)
 
     def take(self, size_bytes: int) -> int | None:
-        """The start of that many bytes, if a hole has them."""
+        """Takes that many bytes from a hole, and returns their start. Returns None if no hole is large enough."""
         index = bisect_left(self._by_size, (size_bytes, 0))
         if index == len(self._by_size):
             return None
@@ -35,7 +36,7 @@ class Holes:
         return start
 
     def take_ending_at(self, end: int) -> int:
-        """Removes the hole that ends there and returns its start, which is `end` if there is none."""
+        """Removes the hole that ends at `end`, and returns its start. Returns `end` if there is no such hole."""
         start = self._start_of.get(end, end)
         if start < end:
             self._remove(start)

@@ -1,4 +1,4 @@
-"""The host tier. No kernel reads it, so an entry is any list of extents and nothing ever moves."""
+"""The host tier. No kernel reads it, so an entry may be split over any extents and never has to move."""
 
 from kv.entry import Entry
 from kv.holes import Holes
@@ -16,20 +16,20 @@ class HostTier:
 
     @property
     def spare_bytes(self) -> int:
-        """What can be had at once without evicting an adapter."""
+        """The bytes that can be allocated now without evicting an adapter."""
         return self.ledger.free_bytes + self.idle_blocks.size_bytes
 
     @property
     def copying_kv_bytes(self) -> int:
-        """Only copies pin blocks here."""
+        """The bytes of the KV blocks that are being copied. Nothing else pins a block in this tier."""
         return self.ledger.blocks.size_bytes - self.idle_blocks.size_bytes
 
     def next_victim(self) -> Entry:
-        """KV can be recomputed, so all of it goes before any adapter."""
+        """Returns the entry to evict next. KV can be recomputed, so every block is evicted before any adapter."""
         return (self.idle_blocks if self.idle_blocks.size_bytes else self.idle_adapters).oldest()
 
     def add(self, entry: Entry) -> None:
-        """Gives the entry free bytes, of which there must be enough."""
+        """Allocates the entry's extents. The caller must have freed enough bytes."""
         extents = []
         missing = entry.size_bytes
         while missing:

@@ -9,7 +9,7 @@ from kv.entry import Entry
 
 @dataclass(slots=True)
 class Tally:
-    """One kind of entry in one tier."""
+    """The counters for one kind of entry, adapters or KV blocks, in one tier."""
 
     size_bytes: int = 0
     resident: int = 0
@@ -21,7 +21,7 @@ class Tally:
 
 @dataclass(slots=True)
 class Ledger:
-    """One tier's accounts."""
+    """One tier's capacity, and the counts of what uses it."""
 
     capacity_bytes: int
     pinned_bytes: int = 0
@@ -53,7 +53,7 @@ class Ledger:
 
 
 class Lru:
-    """Entries from the least to the most recently added, and their bytes."""
+    """An ordered set of entries, oldest first, that also keeps their total size."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Entry, None] = OrderedDict()

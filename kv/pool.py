@@ -1,24 +1,25 @@
-"""Two tiers of bytes that adapters and KV blocks share. docs/cache.md states the rules that it keeps."""
+"""The pool: two tiers of memory that adapters and KV blocks share. docs/cache.md states its rules."""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kv.copies import CopyQueue, Shipment
+from kv.copies import CopyQueue, PendingCopy
 from kv.device import DeviceTier
 from kv.entry import Entry
 from kv.host import HostTier
 from kv.transfers import Copy, Transfers
 
-# Blocks are saved before their bytes are wanted, and until then they lie in both tiers. These shares bound that.
+# Blocks are offloaded before their device bytes are needed, so for a while they lie in both tiers. Such blocks may take
+# at most these shares of the device tier, and of the host tier's room for KV.
 _SAVE_AHEAD_DEVICE_SHARE = 1 / 8
 _SAVE_AHEAD_HOST_SHARE = 1 / 4
 
 
 class Outcome(Enum):
     GRANTED = auto()
-    REFUSED = auto()  # pinned bytes + needed bytes exceed the budget; nothing has changed
-    DEFERRED = auto()  # the bytes are there, but copies must end first: ask again
+    REFUSED = auto()  # The pinned bytes and the needed bytes exceed the budget. Nothing has changed.
+    DEFERRED = auto()  # There is enough room, but copies must end first. The caller should ask again.
 
 
 class EvictedAdapter(NamedTuple):
@@ -30,7 +31,8 @@ class Pool:
     def __init__(self, device_bytes: int, host_bytes: int, alignment_bytes: int) -> None:
         self.device = DeviceTier(device_bytes, alignment_bytes)
         self.host = HostTier(host_bytes, alignment_bytes)
-        self.published: dict[bytes, Entry] = {}  # the prefix index: every written block in either tier, by key
+        # This is the prefix cache's index. It maps a key to a written block in either tier.
+        self.published: dict[bytes, Entry] = {}
         self.copies = CopyQueue()
         self._evicted: list[EvictedAdapter] = []
         self._upload_is_waiting = False
@@ -38,25 +40,25 @@ class Pool:
     # Adapters enter and leave through the host tier.
 
     def ask_to_store(self, size_bytes: int, *, unpinning_bytes: int = 0) -> Outcome:
-        """Whether `store` can take an adapter, if the caller first lets go of `unpinning_bytes`."""
+        """Says whether `store` can take an adapter of this size, once the caller has unpinned `unpinning_bytes`."""
         host = self.host
         if size_bytes > host.ledger.reclaimable_bytes + unpinning_bytes + host.copying_kv_bytes:
             return Outcome.REFUSED
         if size_bytes > host.spare_bytes and host.copying_kv_bytes:
-            self._upload_is_waiting = True  # not even KV in flight may cost an adapter its place
+            self._upload_is_waiting = True  # KV never causes an adapter's eviction, even while the KV is being copied.
             return Outcome.DEFERRED
         return Outcome.GRANTED
 
     def store(self, entry: Entry) -> None:
-        """Gives an entry host bytes and one host pin, evicting what it must."""
+        """Allocates an entry in the host tier, evicting others if it must, and pins it there once."""
         while self.host.ledger.free_bytes < entry.size_bytes:
             self._evict_from_host(self.host.next_victim())
         self.host.add(entry)
         self.host.pin(entry)
 
     def discard(self, entry: Entry) -> None:
-        """Frees an entry in both tiers: at once, or when its copy ends. Nothing else may pin it."""
-        entry.unwanted = entry.copying
+        """Frees an entry in both tiers, now or when its copy ends. The entry must have no other pins."""
+        entry.discarded = entry.copying
         if not entry.copying:
             if entry.on_device:
                 self.device.remove(entry)
@@ -64,16 +66,17 @@ class Pool:
                 self._remove_from_host(entry)
 
     def take_evicted_adapters(self) -> list[EvictedAdapter]:
-        """Those evicted since the last call, in order."""
+        """Returns the adapters that were evicted since the last call, in order."""
         evicted, self._evicted = self._evicted, []
         return evicted
 
     # Requests hold entries in the device tier.
 
     def acquire(self, entries: Sequence[Entry], *, spare_bytes: int = 0, urgent: bool = False) -> Outcome:
-        """Pins all the entries in the device tier or none, placing new blocks and loading what only the host has.
+        """Pins all the entries in the device tier, or none of them.
 
-        It must leave `spare_bytes` reclaimable. It waits until its victims are saved, unless it is `urgent`.
+        New blocks are placed, and entries that are only in the host tier start to load. At least `spare_bytes` must
+        stay unpinned. Unless the call is `urgent`, it is deferred until the blocks that it would evict are offloaded.
         """
         if unpinned_bytes(entries) + spare_bytes > self.device.ledger.reclaimable_bytes:
             return Outcome.REFUSED
@@ -94,45 +97,48 @@ class Pool:
         for entry in absent:
             entry.on_device = True
             self.device.pin(entry)
-        # Apart, because other requests may be waiting for the adapter alone.
+        # The adapter and the blocks get separate copies, because other requests may be waiting for the adapter alone.
         for is_adapter in (True, False) if stored else ():
             if loads := [entry for entry in stored if entry.is_adapter == is_adapter]:
-                self.copies.add(Shipment(loads, to_device=True))
+                self.copies.add(PendingCopy(loads, to_device=True))
         return Outcome.GRANTED
 
     def release(self, entries: Sequence[Entry]) -> None:
-        """Undoes `acquire`, from the last entry to the first: a suffix is evicted before what it depends on."""
+        """Undoes `acquire`. It releases the last entry first, so that a suffix is evicted before its prefix."""
         for entry in reversed(entries):
             self.device.unpin(entry)
             if not entry.is_adapter and entry.key is None:
                 self.device.remove(entry)
 
     def publish(self, block: Entry, key: bytes) -> Entry:
-        """Makes a written block findable. If its twin got there first, the caller's pin passes to that one."""
-        twin = self.published.get(key)
-        if twin and twin.ready:
-            self.device.pin(twin)
+        """Adds a written block to the prefix cache, and returns the block that the caller should use.
+
+        If an equal block is already on the device, the caller's pin moves to that one and the new block is freed.
+        """
+        duplicate = self.published.get(key)
+        if duplicate and duplicate.ready:
+            self.device.pin(duplicate)
             self.release([block])
-            return twin
-        if twin and twin.loading:
-            return block  # it stays private
-        if twin:
-            self.discard(twin)
+            return duplicate
+        if duplicate and duplicate.loading:
+            return block  # The block stays out of the prefix cache.
+        if duplicate:
+            self.discard(duplicate)
         block.key = key
         self.published[key] = block
         return block
 
-    # Bytes travel between the tiers.
+    # These methods copy bytes between the tiers.
 
     def save_ahead(self, needed_bytes: int) -> None:
-        """Copies to the host tier the blocks that would be evicted for `needed_bytes`, and a margin beyond them."""
+        """Offloads to the host tier the blocks that would be evicted to free `needed_bytes`, and a margin more."""
         if self._upload_is_waiting:
             return
         kv_room = self.host.ledger.capacity_bytes - self.host.ledger.adapters.size_bytes
         margin = min(self.device.ledger.capacity_bytes * _SAVE_AHEAD_DEVICE_SHARE, kv_room * _SAVE_AHEAD_HOST_SHARE)
-        cooled = self.device.cool(needed_bytes + int(margin))
-        # Newest first: if the host tier cannot take them all, a prefix is of use and a suffix is not.
-        blocks = [entry for entry in reversed(cooled) if not entry.is_adapter]
+        newly_cold = self.device.grow_cold_part(needed_bytes + int(margin))
+        # The newest blocks go first. They are the prefixes, and a suffix is useless without its prefix.
+        blocks = [entry for entry in reversed(newly_cold) if not entry.is_adapter]
         already_saved = [block for block in blocks if block.on_host]
         for block in already_saved:
             self.host.pin(block)
@@ -144,28 +150,28 @@ class Pool:
         for block in reversed(already_saved):
             self.host.unpin(block)
         if saves:
-            self.copies.add(Shipment(saves, to_device=False))
+            self.copies.add(PendingCopy(saves, to_device=False))
 
     def take_transfers(self) -> Transfers:
-        """The moves and copies decided since the last call. Report each copy's end to `copy_finished`."""
+        """Returns the moves and copies decided since the last call. Report each copy's end to `copy_finished`."""
         self._upload_is_waiting = False
         moves, self.device.arena.moves = self.device.arena.moves, []
         return Transfers(moves, self.copies.start())
 
     def copy_finished(self, copy: Copy) -> None:
-        shipment = self.copies.end(copy)
-        for entry in reversed(shipment.entries):
+        pending = self.copies.end(copy)
+        for entry in reversed(pending.entries):
             self.host.unpin(entry)
-            if entry.unwanted:
+            if entry.discarded:
                 self.discard(entry)
-            elif not entry.is_adapter and shipment.to_device:
-                self._remove_from_host(entry)  # after a load, the room is better spent on a block that is not here
+            elif not entry.is_adapter and pending.to_device:
+                self._remove_from_host(entry)  # The block is on the device now, so another can use its host bytes.
 
     def device_pinned_bytes(self) -> int:
-        """With those that only a copy pins."""
+        """Returns the device bytes that cannot be evicted, including those that only a copy is using."""
         return self.device.ledger.pinned_bytes + unpinned_bytes(self.copies.entries())
 
-    # Making room.
+    # These methods make room in the tiers.
 
     def _free_device_bytes(self, entries: list[Entry], urgent: bool) -> bool:
         needed = sum(entry.size_bytes for entry in entries)
@@ -220,5 +226,5 @@ class Pool:
 
 
 def unpinned_bytes(entries: Iterable[Entry]) -> int:
-    """What pinning these in the device tier would add to its pinned bytes."""
+    """Returns the bytes that pinning these entries would add to the device tier's pinned bytes."""
     return sum(entry.size_bytes for entry in entries if not entry.device_pins)

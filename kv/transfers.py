@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Run(NamedTuple):
-    """Consecutive bytes, by their offsets in the tiers that they leave and reach."""
+    """A range of consecutive bytes, with its offsets in the source tier and the target tier."""
 
     source: int
     target: int
@@ -15,7 +15,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """A copy between the tiers. It runs beside the steps and may finish at any later time, in any order."""
+    """A copy between the tiers. It runs alongside the steps, and copies may finish at any later time, in any order."""
 
     to_device: bool
     runs: list[Run]
@@ -24,14 +24,19 @@ class Copy:
 
 @dataclass
 class Transfers:
-    """The moves are made first and in order, then the copies start. Both follow every step already committed."""
+    """The work that the pool hands to the executor at one time.
 
-    moves: list[Run] = field(default_factory=list)  # within the device tier; a run may overlap itself
+    The executor makes the moves first, in order, and then starts the copies. Both come after every step that is already
+    committed.
+    """
+
+    # A move stays within the device tier, and its source and target may overlap.
+    moves: list[Run] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
 
 
 def join_runs(runs: Iterable[Run]) -> list[Run]:
-    """The same bytes in as few runs as can be, by source."""
+    """Merges adjacent runs, and returns them in the order of their sources."""
     joined: list[Run] = []
     for run in sorted(runs):
         if joined:
