@@ -48,7 +48,7 @@ __all__ = [
     "Usage",
 ]
 
-# Imported on first use: a client must not pay for torch, nor an engine for gRPC.
+# These are imported on first use, so that a client never imports torch and an engine never imports gRPC.
 _LAZY_MODULES = {"AsyncClient": "client.asynchronous", "Client": "client.blocking", "Engine": "engine.engine"}
 
 if not TYPE_CHECKING:

@@ -13,14 +13,15 @@ from torch import Tensor
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.units import format_bytes
 
-# The CPU kernels load whole vectors and discard the lanes past a row's end, so the mapping must go on that far.
+# The CPU kernels load whole vectors and discard the lanes past a row's end, so a mapping needs this many extra bytes.
 _OVERREAD_BYTES = 256
 
 
 def allocate_ram(size_bytes: int, shared_file: int | None = None) -> Tensor:
-    """Page-aligned bytes, on huge pages where there are any: rank rows lie far apart, and each would miss the TLB.
+    """Allocates page-aligned bytes, on huge pages if the system has them.
 
-    Processes that give descriptors of one file get the same bytes.
+    An adapter's rank rows lie far apart, so with small pages each one would miss the TLB. Processes that pass
+    descriptors of the same `shared_file` share the bytes.
     """
     if shared_file is None:
         mapping = mmap.mmap(-1, size_bytes + _OVERREAD_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -34,12 +35,19 @@ def allocate_ram(size_bytes: int, shared_file: int | None = None) -> Tensor:
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Each thread starts on GPU 0, where Triton would launch and where pinning memory would open a context."""
+    """Makes `device` the thread's current GPU.
+
+    A new thread starts on GPU 0, so Triton kernels would launch there, and pinning memory would open a CUDA context
+    there.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def upload(values: NDArray[Any], target: Tensor) -> Tensor:
-    """Queues a copy and never waits. Torch keeps the page-locked twin from reuse until the copy is over."""
+    """Queues a copy to `target` without waiting.
+
+    Torch does not reuse the page-locked staging buffer until the copy has ended.
+    """
     source = torch.from_numpy(values)
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
@@ -49,7 +57,7 @@ def explain_out_of_memory(device: torch.device, purpose: str, size_bytes: int) -
     try:
         yield
     except RuntimeError as error:
-        # The driver, cuBLAS and Triton report it in words; only torch's allocator has a class for it.
+        # Only torch's allocator has an exception class for this. The driver, cuBLAS and Triton say it in the message.
         if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
             raise
         raise InvalidArgumentError(

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 
 class LoraCacheError(Exception):
-    """The base of every error here. Raised as itself, it means a fault in the server, not in the call."""
+    """The base class of these errors. When it is raised directly, the fault is in the server and not in the call."""
 
     status: ClassVar[str] = "INTERNAL"
 
@@ -16,7 +16,7 @@ class InvalidArgumentError(LoraCacheError):
 
 
 class NotFoundError(LoraCacheError):
-    """No such model or task id. For an evicted adapter the message says when and why."""
+    """The model or task id is unknown. If the adapter was evicted, the message says when and why."""
 
     status = "NOT_FOUND"
 
@@ -28,25 +28,25 @@ class AlreadyExistsError(LoraCacheError):
 
 
 class ResourceExhaustedError(LoraCacheError):
-    """The queue is full, or pinned entries hold the bytes. Retry later."""
+    """The queue is full, or pinned entries take up the memory that the call needs. Retry later."""
 
     status = "RESOURCE_EXHAUSTED"
 
 
 class UnavailableError(LoraCacheError):
-    """The server is starting, draining or out of reach."""
+    """The server is starting, shutting down or unreachable."""
 
     status = "UNAVAILABLE"
 
 
 class UnauthenticatedError(LoraCacheError):
-    """The server wants a key, and got none or a wrong one."""
+    """The server requires a key, and the call had none or a wrong one."""
 
     status = "UNAUTHENTICATED"
 
 
 class PermissionDeniedError(LoraCacheError):
-    """The key is good, but not for this call."""
+    """The key is valid, but it does not permit this call."""
 
     status = "PERMISSION_DENIED"
 

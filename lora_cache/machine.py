@@ -7,12 +7,15 @@ from pathlib import Path
 import psutil
 
 _ROOT = Path("/")
-# The files of cgroup v2 and of v1: the limit, the usage, and the prefix of the counters in memory.stat.
+# For cgroup v2 and v1, these name the limit's file, the usage's file, and the prefix of the counters in memory.stat.
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """A part of a core is dropped: one throttled thread would hold up all the others."""
+    """Returns the number of cores that this process may use.
+
+    A fractional CPU quota is rounded down, because one throttled thread would hold up all the others.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups(root, "cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
@@ -26,13 +29,13 @@ def total_ram_bytes(root: Path = _ROOT) -> int:
 
 
 def available_ram_bytes(root: Path = _ROOT) -> int:
-    """What can be had now without swapping. Cached files count, since the kernel gives them up."""
+    """Returns the RAM that can be allocated now without swapping. The page cache counts, since Linux gives it up."""
     left_in_groups = (max(0, limit - used) for limit, used in _memory_limits(root))
     return min([psutil.virtual_memory().available, *left_in_groups])
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each limit that binds this process, and the bytes held under it."""
+    """Yields each cgroup memory limit that applies to this process, with the bytes in use under it."""
     for group in _control_groups(root, "memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             match _words(group / limit_file) + (_words(group / usage_file) or ["0"]):
@@ -44,7 +47,7 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it. In a container, often only the topmost folder exists."""
+    """Yields the folders of this process's cgroup and its ancestors. In a container, often only the top one exists."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

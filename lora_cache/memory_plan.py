@@ -22,20 +22,20 @@ _DEFAULTS = {
     "cpu": Settings(device_cache="1GiB", host_cache="1GiB", max_batch_size=256, max_batch_tokens=512),
     "cuda": Settings(device_memory="90%", host_cache="4GiB", max_batch_size=256, max_batch_tokens=2048),
 }
-# What the process still takes after the check, outside the split: the tokenizer, compiled kernels and the fronts.
+# After the memory check, the process still needs this much for the tokenizer, the compiled kernels and the servers.
 RUNTIME_BYTES = 256 * MIB
-# What each further rank's process takes before that: Python, torch and the kernels' compiler.
+# Each worker process needs this much more, for Python, torch and the kernels' compiler.
 _WORKER_BYTES = 256 * MIB
-# Free memory wavers, and a size that we suggest should still work a moment later.
+# Free memory varies, so a suggested size leaves this margin in order to still work a moment later.
 _SUGGESTION_SLACK_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelMemory:
-    """What one model takes of each device."""
+    """The memory that one model takes on each device."""
 
     name: str
-    spec: ModelSpec  # of the shard on one device
+    spec: ModelSpec  # This describes the shard on one device.
     dtype: torch.dtype
     limits: BatchLimits
     workspace_bytes: int
@@ -57,7 +57,7 @@ class ModelMemory:
         return self.spec.alignment_values * self.dtype.itemsize
 
     def kv_bytes(self, tokens: int) -> int:
-        """What one sequence takes, in whole blocks."""
+        """Returns the bytes of KV for a sequence of this length, rounded up to whole blocks."""
         return -(-tokens // BLOCK_TOKENS) * BLOCK_TOKENS * self.kv_bytes_per_token
 
     def tokens_in(self, size_bytes: int) -> int:
@@ -66,7 +66,10 @@ class ModelMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
-    """How a server divides each device. It depends on the models, the settings and total memory alone."""
+    """How a server divides each device's memory.
+
+    The plan depends only on the models, the settings and the total memory, and not on what is free.
+    """
 
     device: torch.device
     tensor_parallel: int
@@ -80,7 +83,7 @@ class MemoryPlan:
 
     @property
     def devices(self) -> list[torch.device]:
-        """Each rank's. GPUs count up from the first."""
+        """The device of each rank. GPUs are numbered upwards from `device`."""
         if self.device.type == "cpu":
             return [self.device] * self.tensor_parallel
         return [torch.device("cuda", self.device.index + rank) for rank in range(self.tensor_parallel)]
@@ -106,7 +109,7 @@ class MemoryPlan:
         return max(model.kv_bytes(BLOCK_TOKENS) for model in self.models)
 
     def flag_for(self, device_cache_bytes: int) -> tuple[str, int]:
-        """The flag that the user sized the device with, and the value of it that gives this device tier."""
+        """Returns the flag that the user sized the device with, and its value for a device tier of this size."""
         if self.sized_by_device_memory:
             return "--device-memory", self.weight_bytes + self.workspace_bytes + device_cache_bytes
         return "--device-cache", device_cache_bytes
@@ -115,7 +118,10 @@ class MemoryPlan:
 def plan_memory(
     specs: Mapping[str, ModelSpec], settings: Settings, *, device_total_bytes: int | None = None
 ) -> MemoryPlan:
-    """Checks every setting and fills in the defaults. `device_total_bytes` plans for a device that is not here."""
+    """Checks every setting, fills in the defaults, and returns the plan.
+
+    Give `device_total_bytes` to plan for a device that this machine lacks.
+    """
     device = _choose_device(settings.device, assume_gpu=device_total_bytes is not None)
     offered_kernels = _KERNELS[device.type]
     kernels = _choose(f"On {device.type}, --kernels", settings.kernels, offered_kernels, auto=offered_kernels[0])
@@ -134,7 +140,8 @@ def plan_memory(
             shard = shard_spec(spec, devices)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{_label(name, len(specs))}{error}") from None
-        # Sized before the length is lowered to fit the tier, since the tier may be what the workspace leaves.
+        # The workspace is sized before the length is lowered to fit the tier, because the tier's size may depend on the
+        # workspace's.
         longest = replace(limits, max_model_len=min(limits.max_model_len, spec.max_positions))
         workspace_bytes = backend_class(kernels).workspace_bytes(shard, dtype, longest)
         return ModelMemory(name=name, spec=shard, dtype=dtype, limits=longest, workspace_bytes=workspace_bytes)
@@ -182,12 +189,12 @@ def total_memory_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return machine.total_ram_bytes()
     _require_gpu(device)
-    # Unlike asking what is free, this opens a context on no device.
+    # Unlike asking for the free memory, this call opens no CUDA context.
     return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 def check_available(plan: MemoryPlan) -> None:
-    """Refuses a plan that this machine cannot provide now. It allocates nothing, so call it before the weights load."""
+    """Refuses a plan that this machine cannot provide now. It allocates nothing. Call it before the weights load."""
     ram_bytes = ram_for_each_rank(plan, machine.available_ram_bytes()) - RUNTIME_BYTES
     if plan.device.type == "cpu":
         check_fits(plan, ram_bytes, slack_bytes=_SUGGESTION_SLACK_BYTES)
@@ -196,7 +203,7 @@ def check_available(plan: MemoryPlan) -> None:
     if plan.tensor_parallel > 1:
         _require_equal_gpus(plan.devices)
     with explain_out_of_memory(plan.device, "the server", plan.device_memory_bytes), torch.cuda.device(plan.device):
-        # Torch hands what it has cached in this process to the next allocation.
+        # The memory that torch has cached in this process counts as free, because the next allocation reuses it.
         free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     check_fits(plan, free_bytes - RUNTIME_BYTES, slack_bytes=_SUGGESTION_SLACK_BYTES)
     if plan.host_cache_bytes > ram_bytes:
@@ -212,7 +219,7 @@ def ram_for_each_rank(plan: MemoryPlan, ram_bytes: int) -> int:
 
 
 def check_fits(plan: MemoryPlan, room_bytes: int, *, slack_bytes: int = 0) -> None:
-    """Refuses a plan that takes more than this of its device. On a CPU that includes the host tier."""
+    """Refuses a plan that needs more than `room_bytes` of its device. On a CPU, the host tier counts too."""
     parts = {"weights": plan.weight_bytes, "workspace": plan.workspace_bytes, "device tier": plan.device_cache_bytes}
     if plan.device.type == "cpu":
         parts["host tier"] = plan.host_cache_bytes
@@ -242,7 +249,7 @@ def check_fits(plan: MemoryPlan, room_bytes: int, *, slack_bytes: int = 0) -> No
 
 
 def describe(plan: MemoryPlan) -> list[str]:
-    """The lines that a server logs at start. The plan's warnings are not among them."""
+    """Returns the lines that a server logs at start, without the plan's warnings."""
     limits, count = plan.models[0].limits, len(plan.models)
     dtypes = " and ".join(dict.fromkeys(model.dtype_name for model in plan.models))
     split = f"; sizes are for each of {plan.tensor_parallel} ranks" if plan.tensor_parallel > 1 else ""
@@ -271,7 +278,11 @@ def _label(name: str, models: int) -> str:
 
 
 def _align_together(models: list[ModelMemory]) -> tuple[ModelMemory, ...]:
-    """Pieces are not padded, so one model's odd sizes shift those of the others, and their kernels must know."""
+    """Gives every model the smallest alignment among them.
+
+    The models share an arena without padding, so one model's odd sizes shift the others' entries, and their kernels
+    must expect that.
+    """
     least = min(models, key=lambda model: model.alignment_bytes)
     for model in models:
         if model.dtype.itemsize > least.alignment_bytes:
@@ -308,7 +319,10 @@ def _require_gpu(device: torch.device) -> None:
 
 
 def _require_equal_gpus(devices: list[torch.device]) -> None:
-    """The ranks must cut and pad each step alike, and that depends on the GPU."""
+    """Refuses GPUs that are missing or differ.
+
+    Every rank must split and pad a step in the same way, and that depends on the kind of GPU.
+    """
     wanted = f"--tensor-parallel {len(devices)} needs {devices[0]} to {devices[-1]}"
     if devices[-1].index >= (count := torch.cuda.device_count()):
         raise InvalidArgumentError(f"{wanted}, and torch sees {count} GPU{'' if count == 1 else 's'}.")
@@ -364,7 +378,10 @@ def _lower_lengths(plan: MemoryPlan) -> MemoryPlan:
 
 
 def _check_length(plan: MemoryPlan, length: int) -> None:
-    """A model with fewer positions than another keeps to its own."""
+    """Refuses a --max-model-len that does not fit.
+
+    With several models, one that has fewer positions than the longest keeps its own limit.
+    """
     positions = max(model.spec.max_positions for model in plan.models)
 
     def wanted(model: ModelMemory) -> int:

@@ -1,4 +1,4 @@
-"""What clients and servers agree on about keys, certificates and addresses."""
+"""The rules for keys, certificates and addresses that clients and servers share."""
 
 import ipaddress
 import re
@@ -9,11 +9,14 @@ from pathlib import Path
 
 from lora_cache.errors import InvalidArgumentError
 
-MAX_KEY_CHARACTERS = 4096  # gRPC starts to drop calls whose metadata passes 8 KiB
+MAX_KEY_CHARACTERS = 4096  # gRPC starts to drop calls whose metadata exceeds 8 KiB.
 
 
 def check_key(name: str, key: object) -> str:
-    """The key without the line end that a file of secrets gives it. No error repeats any of it."""
+    """Checks an API key, and returns it without white space such as a secret file's newline.
+
+    No error message repeats any part of the key.
+    """
     if not isinstance(key, str):
         raise InvalidArgumentError(f"{name} must be text, not {type(key).__name__}")
     if not (key := key.strip()):
@@ -24,7 +27,7 @@ def check_key(name: str, key: object) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling."""
+    """Says whether `host` is a loopback address or name. It looks only at the text, and makes no DNS query."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -33,10 +36,10 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
-    """The PEM files of one end of a connection.
+    """The PEM files for one end of a TLS connection.
 
-    `cert` and `key` are its own. `ca` signs the other end's: a client without one trusts the public authorities,
-    and a server without one asks clients for no certificate.
+    `cert` and `key` identify this end. `ca` is the authority that signed the other end's certificate. A client without
+    `ca` trusts the public authorities, and a server without `ca` does not ask clients for a certificate.
     """
 
     cert: str | PathLike[str] | None = None
@@ -48,7 +51,7 @@ class Tls:
             raise InvalidArgumentError("a TLS certificate and its key go together: give both")
 
     def server_context(self) -> ssl.SSLContext:
-        """Also the check of the files, whose faults gRPC would not explain."""
+        """Builds a server's SSL context. This also checks the files, since gRPC would not explain a fault in them."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             if self.cert is not None:
@@ -66,7 +69,7 @@ class Tls:
         return context
 
     def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """The authority, the key and the certificate, as gRPC takes them."""
+        """Returns the contents of the authority, the key and the certificate, in the form that gRPC takes."""
         self.server_context()
         ca, key, cert = (None if path is None else Path(path).read_bytes() for path in (self.ca, self.key, self.cert))
         return ca, key, cert

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-# Bytes, or text such as "100MiB", "10000tokens" or "45%".
+# A size is a number of bytes, or text such as "100MiB", "10000tokens" or "45%".
 Size = int | str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """As the user gave them. `None` takes the default for the device."""
+    """The settings as the user gave them, still unchecked. `None` means the default for the device."""
 
     device: str = "auto"
     dtype: str = "auto"

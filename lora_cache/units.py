@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Parses and formats sizes such as "100MiB"."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,8 @@ _UNIT_BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
 }
 _SIZE = re.compile(r"(\d(?:_?\d){0,24}(?:\.\d{1,24})?|\.\d{1,24})\s*([a-z]*|%)", re.ASCII)
-# As our own tables and messages print figures. Before a larger unit, a comma may be a decimal point.
+# This matches figures as our tables and messages print them. Commas are not accepted before a larger unit, where one
+# may be a decimal point.
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+\s*(bytes|tokens)?", re.ASCII)
 _SPELLINGS = "Write bytes (39976960), a unit (100MiB, 1.5GB), KV tokens (10000tokens) or a share (45%)."
 
@@ -28,7 +29,10 @@ def parse_size(
     token_bytes: int | None = None,
     whole_bytes: Callable[[], int] | None = None,
 ) -> int:
-    """Bytes, rounded down. Tokens need `token_bytes`; a share needs `whole_bytes`, which is called for nothing else."""
+    """Returns the size in bytes, rounded down.
+
+    A size in tokens needs `token_bytes`. A percentage needs `whole_bytes`, which is called only in that case.
+    """
 
     def refusal(reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{name} cannot be {size!r}. {reason}")
@@ -51,7 +55,8 @@ def parse_size(
         if amount.denominator != 1:
             raise refusal("Tokens come in whole numbers.")
         return int(amount) * token_bytes
-    if not unit and "." in number and amount < MIB:  # a larger one is bytes from float arithmetic
+    # A larger number is taken as bytes that came out of float arithmetic.
+    if not unit and "." in number and amount < MIB:
         share = f"{float(100 * amount if amount <= 1 else amount):g}% or " if amount <= 100 else ""
         raise refusal(f"A bare fraction has no unit: did you mean {share}{number}GiB?")
     if unit in tuple("kmgtp"):
@@ -63,16 +68,16 @@ def parse_size(
 
 
 def format_bytes(size_bytes: int) -> str:
-    """Rounded for reading: "1.5 MiB"."""
-    amount, unit = Decimal(int(size_bytes)), "B"  # a mistyped flag can overflow a float
+    """Formats a size rounded for reading, such as "1.5 MiB"."""
+    amount, unit = Decimal(int(size_bytes)), "B"  # A mistyped flag can overflow a float.
     for larger_unit in _BINARY_UNITS:
-        if abs(amount) < Decimal("1023.95"):  # or it would be printed as 1024
+        if abs(amount) < Decimal("1023.95"):  # A larger amount would be printed as 1024.
             break
         amount, unit = amount / 1024, larger_unit
     return f"{amount:.1f}".removesuffix(".0") + f" {unit}"
 
 
 def format_exact(size_bytes: int) -> str:
-    """For figures that a reader may act on: "1,572,864 bytes (1.5 MiB)"."""
+    """Formats a size that a reader may need to the byte, such as "1,572,864 bytes (1.5 MiB)"."""
     exact = f"{size_bytes:,} byte{'' if size_bytes == 1 else 's'}"
     return exact if size_bytes < 1024 else f"{exact} ({format_bytes(size_bytes)})"

@@ -1,4 +1,4 @@
-"""Checks on what callers send, made in their own thread before the engine sees it."""
+"""Checks what callers send. The checks run in the caller's thread, before the engine sees the request."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ _REAL_RANGES = {
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
 }
-_LEAST_REPETITION_PENALTY = 0.001  # it divides the logits, which must stay finite
+_LEAST_REPETITION_PENALTY = 0.001  # The penalty divides the logits, which must stay finite.
 _INTEGER_LIMITS = {
     "max_tokens": _MAX_UINT32,
     "min_tokens": _MAX_UINT32,
@@ -31,7 +31,10 @@ _INTEGER_LIMITS = {
 
 
 def check_sampling(sampling: object, vocab_size: int) -> Sampling:
-    """Returns it in plain ints and floats: numpy's would overflow, or change the type of what they touch."""
+    """Checks the sampling parameters, and returns them as plain ints and floats.
+
+    Numpy's numbers would overflow, or change the type of the results that they are used in.
+    """
     if not isinstance(sampling, Sampling):
         raise InvalidArgumentError(f"sampling must be a Sampling, not a {type(sampling).__name__}")
     numbers: dict[str, Any] = {
@@ -97,5 +100,5 @@ def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> lis
 
 
 def parse_task_id(text: str) -> int | None:
-    """The task id that text of digits stands for. Anything else is a name."""
+    """Returns the task id that `text` spells in digits, or None if `text` is a name."""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 100 else None

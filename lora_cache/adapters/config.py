@@ -1,4 +1,4 @@
-"""adapter_config.json: the fields that decide an adapter's output, and a refusal for each that we cannot honour."""
+"""Reads the fields of adapter_config.json that decide an adapter's output, and refuses the unsupported ones."""
 
 import math
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ READ_FIELDS = {
     *("ensure_weight_tying", "init_lora_weights", "peft_type", "task_type", "base_model_name_or_path"),
 }
 HARMLESS_FIELDS = {
-    # The tensors show what these did.
+    # The tensors already show the effect of these fields.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "fan_in_fan_out"),
-    # These matter in training only, or to a feature that another field turns on.
+    # These fields matter only in training, or to a feature that another field turns on.
     *("lora_dropout", "inference_mode", "merge_weights", "runtime_config", "velora_config", "monteclora_config"),
     *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
     *("qalora_group_size", "megatron_core", "auto_mapping", "revision", "peft_version"),
@@ -69,7 +69,7 @@ class PeftConfig:
             raise InvalidArgumentError(f"{CONFIG_FILE} sets both use_dora and lora_bias, which PEFT does not define")
 
     def scalings(self, paths: Sequence[str]) -> list[Scaling]:
-        """The rank and scale of the module at each path."""
+        """Returns the rank and the scale of the module at each path."""
         fields = self._fields
         rank, alpha = fields.count("r", 8, most=MAX_RANK), fields.number("lora_alpha", 8, above=-math.inf)
         ranks, alphas = fields.section("rank_pattern"), fields.section("alpha_pattern")
@@ -81,7 +81,10 @@ class PeftConfig:
         return [Scaling(r, a / r**exponent) for r, a in zip(matched_ranks, matched_alphas, strict=True)]
 
     def warnings(self, model_name: str) -> list[str]:
-        """These two fields are often wrong in good adapters, so the tensors decide."""
+        """Returns warnings about the task type and the base model's name.
+
+        Good adapters often have these fields wrong, so they are no reason to refuse one.
+        """
         found = []
         if (task := self._fields.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
             found.append(f"task_type is {quoted(task)}, not CAUSAL_LM")

@@ -1,4 +1,7 @@
-"""The one form in which an adapter travels: a config and a safetensors file. Values in memory are wrapped in it."""
+"""The single form in which an adapter is uploaded: a config and a safetensors file.
+
+Tensors that are in memory are wrapped in the same form.
+"""
 
 import json
 import os
@@ -12,10 +15,12 @@ from typing import IO, Any
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.json_file import quoted
 
-# Marks a file that holds TensorRT-LLM's two arrays. Only the server can split them: that takes the model's shapes.
+# This config marks a file that holds TensorRT-LLM's two arrays. Only the server can split them into matrices, because
+# that needs the model's shapes.
 TENSORRT_CONFIG = {"format": "tensorrt_llm"}
 
-# By the name that torch or numpy gives a dtype. numpy lacks bfloat16, which TensorRT-LLM saves as two raw bytes.
+# The keys are the names that torch and numpy give their dtypes. Numpy lacks bfloat16, so TensorRT-LLM saves it as two
+# raw bytes, which numpy calls void16.
 SAFETENSORS_DTYPES = {
     **{f"float{size}": f"F{size}" for size in (16, 32, 64)},
     **{f"int{size}": f"I{size}" for size in (8, 16, 32, 64)},
@@ -36,17 +41,17 @@ class AdapterFiles:
     weights: Path
 
     def stamp(self) -> Stamp:
-        """Changes when the weights do, as when a trainer saves over them."""
+        """Returns a value that changes when the weights file does, as when a trainer saves over it."""
         try:
             status = self.weights.stat()
-        except OSError:  # whoever opens the file says why
+        except OSError:  # The code that opens the file reports the cause.
             return (0, 0, 0)
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @contextmanager
 def tensorrt_files(lora_weights: Any, lora_config: Any) -> Iterator[AdapterFiles]:
-    """TensorRT-LLM's two numpy arrays as an adapter."""
+    """Wraps TensorRT-LLM's two numpy arrays as an adapter's files."""
     arrays = {"lora_weights": lora_weights, "lora_config": lora_config}
     with tensor_files(json.dumps(TENSORRT_CONFIG).encode(), arrays) as files:
         yield files
@@ -54,9 +59,10 @@ def tensorrt_files(lora_weights: Any, lora_config: Any) -> Iterator[AdapterFiles
 
 @contextmanager
 def tensor_files(config: bytes, tensors: Mapping[str, Any]) -> Iterator[AdapterFiles]:
-    """Torch tensors or numpy arrays as an adapter.
+    """Wraps torch tensors or numpy arrays as an adapter's files.
 
-    The safetensors library would hold a second copy of them all, and takes neither shared memory nor numpy's bfloat16.
+    This writes the format itself. The safetensors library would hold a second copy of every tensor, and it accepts
+    neither tensors that share memory nor bfloat16 from numpy.
     """
     header, end = {}, 0
     for name, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""Writes an adapter's *image*: its pieces end to end, in the serving dtype, as `layout` describes them."""
+"""Writes an adapter's *image*: its pieces end to end, in the serving dtype, as layout.py describes them."""
 
 import hashlib
 import io
@@ -24,7 +24,10 @@ TILE_VALUES = 4 << 20
 
 
 class Strip(NamedTuple):
-    """Some rows of an A, or of a B, and the rectangle of the image that they fill. Its rows are rank rows."""
+    """Some rows of an A or a B matrix, and the rectangle of the image that they fill.
+
+    The rectangle's rows are the adapter's rank rows.
+    """
 
     stored: StoredTensor
     transposed: bool
@@ -35,7 +38,7 @@ class Strip(NamedTuple):
 
 
 class Rectangle(NamedTuple):
-    """Values in the serving dtype, for the same columns of consecutive pieces."""
+    """Values in the serving dtype that fill the same columns of consecutive pieces."""
 
     first_piece: int
     first_column: int
@@ -49,7 +52,10 @@ def write_image(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
 ) -> bytes:
-    """Returns each piece's hash. A piece fills from left to right, so how it was cut up does not show in them."""
+    """Writes the image, and returns the hashes of its pieces.
+
+    Each piece is written from left to right, so its hash does not depend on how the work was divided.
+    """
     piece_starts = list(accumulate(layout.piece_values, initial=0))
     hashes = [hashlib.sha256() for _ in layout.piece_values]
 
@@ -59,7 +65,7 @@ def write_image(
             image.write(values.data)
             hashes[piece].update(values.data)
 
-    # Storing a tile takes about as long as converting the next.
+    # Storing a tile takes about as long as converting the next one, so a second thread does the storing.
     with ThreadPoolExecutor(1, "lora-cache upload") as helper:
         rectangles = _rectangles(layout, modules, checkpoint, dtype)
         rectangle = next(rectangles, None)
@@ -102,14 +108,17 @@ def _strips(weights: ModuleWeights, column: int) -> Iterator[Strip]:
 
 
 def _runs(order: tuple[int, ...] | None, length: int) -> list[tuple[int, int]]:
-    """The (first, count) ranges of consecutive rows that make up this order."""
+    """Splits a row order into (first, count) ranges of consecutive rows."""
     if order is None:
         return [(0, length)]
     return [(int(run[0]), len(run)) for run in np.split(np.array(order), np.flatnonzero(np.diff(order) != 1) + 1)]
 
 
 def _tiles(strips: Iterator[Strip]) -> Iterator[list[Strip]]:
-    """Groups strips that lie side by side. Each torch call and each write hands the GIL over, so they must be few."""
+    """Groups adjacent strips into tiles.
+
+    Each torch call and each write gives up the GIL and must wait to get it back, so it pays to make few of them.
+    """
     tile = [next(strips)]
     for strip in strips:
         last, width = tile[-1], strip.first_column + strip.columns - tile[0].first_column
@@ -130,7 +139,7 @@ def _convert(tile: list[Strip], dtype: torch.dtype) -> NDArray[np.integer]:
         unconverted[:, start : start + strip.columns] = part.T if strip.transposed else part
     served = bits(cast(values, dtype, overwrite=True))
     if not _is_finite(served, dtype):
-        for strip in tile:  # one of them raises, with its name
+        for strip in tile:  # One of these calls raises an error that names the tensor.
             _finite_bits(strip.stored.read(), dtype, strip.stored)
     return served
 
@@ -158,7 +167,10 @@ def _finite_bits(values: Tensor, dtype: torch.dtype, source: StoredTensor) -> ND
 
 
 def _is_finite(served: NDArray[np.integer], dtype: torch.dtype) -> bool:
-    """Read as signed integers, the bits put positive floats in order; read as unsigned, the negative ones."""
+    """Says whether the floats that have these bits are all finite.
+
+    As signed integers, the bits of positive floats are in order. As unsigned integers, those of negative floats are.
+    """
     infinity = {torch.float32: 0x7F80_0000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}[dtype]
     sign = 1 << (8 * dtype.itemsize - 1)
     return int(served.max()) < infinity and int(served.view(f"u{dtype.itemsize}").max()) < sign | infinity

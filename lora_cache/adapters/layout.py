@@ -1,4 +1,4 @@
-"""Where an adapter's values lie.
+"""Describes where an adapter's values lie in memory.
 
 An adapter is a list of *pieces* that the pool places one by one. Piece j is *rank row* j: for each module whose rank
 exceeds j, row j of A and then column j of B. Modules are ordered by falling rank, so a module has the same offset in
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lora_cache.models.spec import ModelSpec
 
-# The columns of `Layout.modules`. Offsets count values; a missing vector has ABSENT.
+# These are the columns of `Layout.modules`. Offsets count values, and a missing vector's offset is ABSENT.
 RANK, ROW_OFFSET, GAIN_OFFSET, BIAS_OFFSET = range(4)
 MODULE_COLUMNS = 4
 ABSENT = -1
@@ -22,26 +22,28 @@ ABSENT = -1
 
 @dataclass(frozen=True)
 class LoraShape:
-    """One module's y = (1 + gain) * (Wx + scale * (B A x + bias)) + b."""
+    """The form of one module's adapter, which computes y = (1 + gain) * (Wx + scale * (B A x + bias)) + b."""
 
     rank: int
     scale: float
-    has_gain: bool = False  # DoRA. It is stored less one, where 16 bits are most precise.
+    # DoRA has a gain. Its factor is stored minus one, because 16-bit floats are most precise near zero.
+    has_gain: bool = False
     has_bias: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Adapters of the same shape share one of these, so compare by identity."""
+    """The offsets of an adapter's modules. Adapters of the same shape share one layout, so compare by identity."""
 
-    modules: NDArray[np.int64]  # [targets, MODULE_COLUMNS]; rank 0 where the adapter leaves a module alone
+    # The shape is [targets, MODULE_COLUMNS]. A module that the adapter does not target has rank 0.
+    modules: NDArray[np.int64]
     scales: NDArray[np.float32]  # [targets]
     piece_values: tuple[int, ...]
-    max_rank: int  # also the index of the vectors' piece
+    max_rank: int  # This is also the index of the piece that holds the vectors.
 
 
 def lay_out(spec: ModelSpec, shapes: Mapping[str, LoraShape]) -> Layout:
-    """The layout of an adapter with these shapes, by module path."""
+    """Returns the layout of an adapter. `shapes` is keyed by module path."""
     targeted = sorted((spec.target_index[path], shape) for path, shape in shapes.items())
     sized = tuple((index, spec.targets[index].inputs, spec.targets[index].outputs, shape) for index, shape in targeted)
     return _shared_layout(len(spec.targets), sized)
@@ -67,7 +69,7 @@ def _shared_layout(targets: int, sized: tuple[tuple[int, int, int, LoraShape], .
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterDescription:
-    """All that is known of a checked adapter, but for its values."""
+    """Everything about a checked adapter except its values."""
 
     digest: str
     layout: Layout

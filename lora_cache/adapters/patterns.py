@@ -1,4 +1,7 @@
-"""PEFT's `rank_pattern` and `alpha_pattern`. They are a tenant's regexes, so everything about them is bounded."""
+"""Matches PEFT's `rank_pattern` and `alpha_pattern`.
+
+These regexes come from uploads, so their number, length and matching time are all limited.
+"""
 
 import math
 import re
@@ -12,7 +15,7 @@ import regex
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.json_file import quoted
 
-MAX_PATTERNS = 2048  # EVA writes one for each module
+MAX_PATTERNS = 2048  # EVA's initialisation writes a pattern for each module.
 MAX_PATTERN_LENGTH = 512
 MAX_REPEATS = 256
 MAX_SECONDS = 1.0
@@ -21,7 +24,7 @@ ValueT = TypeVar("ValueT")
 
 
 def match_patterns(patterns: Mapping[str, ValueT], paths: Sequence[str], default: ValueT, what: str) -> list[ValueT]:
-    """For each path, the value of the first pattern that matches a dot-bounded end of it."""
+    """Returns, for each path, the value of the first pattern that matches the whole path or its end after a dot."""
     if len(patterns) > MAX_PATTERNS:
         raise InvalidArgumentError(f"{what} has {len(patterns)} patterns; the limit is {MAX_PATTERNS}")
     deadline = time.thread_time() + MAX_SECONDS
@@ -47,7 +50,8 @@ def _compile(pattern: str, what: str) -> Callable[[str, float], bool]:
 
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise refusal(f"is longer than {MAX_PATTERN_LENGTH} characters")
-    # `regex` unrolls counted repeats as it compiles, where no timeout applies, and reads some text as `re` does not.
+    # The `regex` library unrolls counted repeats while it compiles, where no timeout applies. It also reads some syntax
+    # differently from `re`, which PEFT uses.
     counted = r"\{(\d*)(?:,\d*)?\}"
     if math.prod(max(1, int(least or 1)) for least in re.findall(counted, pattern)) > MAX_REPEATS:
         raise refusal(f"repeats more than {MAX_REPEATS} times")
@@ -56,7 +60,7 @@ def _compile(pattern: str, what: str) -> Callable[[str, float], bool]:
     whole = rf"(.*\.)?({pattern})$"
     try:
         as_peft_reads_it = re.compile(whole)
-        if re.fullmatch(r"\^?[\w.]*", pattern):  # a plain name cannot backtrack, and `re` is quicker
+        if re.fullmatch(r"\^?[\w.]*", pattern):  # A plain name cannot backtrack, and `re` is quicker.
             return lambda path, deadline: as_peft_reads_it.match(path) is not None
         return partial(_match_in_time, regex.compile(whole, cache_pattern=False))
     except (re.error, regex.error, OverflowError, RecursionError) as error:
@@ -68,5 +72,5 @@ def _match_in_time(pattern: "regex.Pattern[str]", path: str, deadline: float) ->
         raise TimeoutError
     try:
         return pattern.match(path, concurrent=True, timeout=MAX_SECONDS) is not None
-    except MemoryError:  # its own bound on backtracking
+    except MemoryError:  # The library raises this at its own limit on backtracking.
         raise TimeoutError from None

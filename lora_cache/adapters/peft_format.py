@@ -1,4 +1,4 @@
-"""PEFT's tensors. Each one is applied, proven redundant, or named in a refusal."""
+"""Reads an adapter in PEFT's format. Each tensor is applied, shown to be redundant, or named in an error."""
 
 import re
 from collections.abc import Mapping
@@ -58,7 +58,10 @@ def read_peft(
 
 
 def _by_clean_key(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, tuple[str, StoredTensor]]:
-    """By the spec's name: a tensor's own name without the wrappers that trainers leave in, and the tensor."""
+    """Maps the spec's name for each tensor to its saved name and the tensor.
+
+    The saved name is stripped of the wrappers that trainers leave in it.
+    """
     if not tensors:
         raise InvalidArgumentError(f"the weights file holds no tensors, {ZERO_3_ADVICE}")
     clean: dict[str, tuple[str, StoredTensor]] = {}
@@ -134,12 +137,12 @@ def _why_shape_differs(spec: ModelSpec, module: Module, tensor: StoredTensor, ra
 
 
 def _require_redundant(key: str, tensor: StoredTensor, base: Mapping[str, StoredTensor], spec: ModelSpec) -> None:
-    """PEFT saves some base weights by itself. They can go if they are what the model already holds."""
+    """Refuses a saved base weight unless it equals the model's own. PEFT saves some base weights unasked."""
     key = key.replace(".base_layer.", ".")
     original = base.get(key)
     if original is None:
         problem = "is not a LoRA tensor, nor part of the base model; remove it if text generation does not need it"
-    # Trainers load a model in 16 bits and then widen it, as prepare_model_for_kbit_training does.
+    # Trainers may load a model in 16 bits and then widen it, as prepare_model_for_kbit_training does.
     elif any(same_values(tensor, original, loaded_as) for loaded_as in (None, torch.bfloat16, torch.float16)):
         return
     elif key.endswith(".bias"):
@@ -152,7 +155,10 @@ def _require_redundant(key: str, tensor: StoredTensor, base: Mapping[str, Stored
 
 
 def _require_tied(embedding: ModuleWeights | None, head: ModuleWeights | None) -> None:
-    """PEFT loads the two adapters into the same memory, so the file means what it says only if they agree."""
+    """Refuses tied adapters of the embedding and the head that differ.
+
+    PEFT loads both into the same memory, so one would overwrite the other.
+    """
     if embedding is None and head is None:
         return
     if embedding and head:

@@ -1,4 +1,4 @@
-"""Checks an upload whole and converts it, outside the tiers and in bounded memory."""
+"""Checks a whole upload and converts it to the serving dtype, outside the tiers and in bounded memory."""
 
 import hashlib
 import io
@@ -26,21 +26,21 @@ from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec
 from lora_cache.models.tensor_file import open_tensors
 
-MAX_IN_MEMORY_BYTES = 128 << 20  # a larger image waits in a temporary file
+MAX_IN_MEMORY_BYTES = 128 << 20  # A larger image is staged in a temporary file.
 
 
 class PreparedAdapter:
-    """An adapter that is ready to be copied into a tier. The description is of one device's shard."""
+    """An adapter that is ready to be copied into a tier. `description` describes one device's shard."""
 
     def __init__(
         self, description: AdapterDescription, image: io.BufferedIOBase, source_stamp: Stamp, devices: int
     ) -> None:
         self.description = description
-        self.source_stamp = source_stamp  # of the files, from before they were checked
+        self.source_stamp = source_stamp  # The files had this stamp before they were checked.
         self._image, self._image_bytes = image, devices * description.size_bytes
 
     def write_to(self, extents: Sequence[memoryview]) -> None:
-        """Fills the extents with the adapter's pieces end to end: the first device's, then the next's."""
+        """Fills the extents with the adapter's pieces end to end, one device's shard after another."""
         self._image.seek(0)
         written = sum(self._image.readinto(extent) for extent in extents)
         if not written == sum(extent.nbytes for extent in extents) == self._image_bytes:
@@ -59,7 +59,10 @@ class PreparedAdapter:
 def prepare_adapter(
     files: AdapterFiles, checkpoint: Checkpoint, dtype: torch.dtype, devices: int = 1
 ) -> PreparedAdapter:
-    """Raises InvalidArgumentError unless the adapter can be served exactly. The files are not needed afterwards."""
+    """Checks and converts an adapter, or raises InvalidArgumentError if it cannot be served exactly.
+
+    The files are not needed after this returns.
+    """
     stamp = files.stamp()
     with _open(files, checkpoint) as (modules, layout, warnings):
         try:
@@ -80,7 +83,7 @@ def prepare_adapter(
 def read_adapter(
     files: AdapterFiles, checkpoint: Checkpoint, dtype: torch.dtype, extents: Sequence[memoryview], devices: int = 1
 ) -> AdapterDescription:
-    """Converts straight into extents of the adapter's size. It needs no temporary file, so a full disk is no matter."""
+    """Converts an adapter straight into extents of its size. No temporary file is used, so it works on a full disk."""
     with _open(files, checkpoint) as (modules, layout, warnings):
         size_bytes = _image_bytes(modules, checkpoint.spec, dtype, devices)
         given_bytes = sum(each.nbytes for each in extents)
@@ -90,7 +93,7 @@ def read_adapter(
 
 
 class _Extents(io.BufferedIOBase):
-    """Ranges of memory, read and written as one file."""
+    """Presents several ranges of memory as one file."""
 
     def __init__(self, extents: Sequence[memoryview]) -> None:
         self._extents, self._position = extents, 0
@@ -107,14 +110,14 @@ class _Extents(io.BufferedIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         for own, given in self._pairs(buffer):
-            np.copyto(np.asarray(given), np.asarray(own))  # this may be large, and numpy lets go of the GIL
+            np.copyto(np.asarray(given), np.asarray(own))  # The copy may be large, and numpy releases the GIL.
         return memoryview(buffer).nbytes
 
     def close(self) -> None:
         self._extents = ()
 
     def _pairs(self, buffer: Any) -> Iterator[tuple[memoryview, memoryview]]:
-        """Advances over the buffer's length, giving the parts of the extents and of the buffer that correspond."""
+        """Yields the matching parts of the extents and of the buffer, and advances the position past them."""
         rest = memoryview(buffer).cast("B")
         while rest:
             index = bisect_right(self._starts, self._position) - 1
@@ -140,14 +143,15 @@ def _write(
     dtype: torch.dtype,
     devices: int,
 ) -> AdapterDescription:
-    """Writes each device's image, end to end. `layout` is the whole adapter's."""
+    """Writes each device's image, end to end. `layout` describes the whole adapter, not a shard."""
     whole, shard_layout = image, layout
     if devices > 1:
         whole = ShardWriter(image, layout, checkpoint.spec, devices, dtype.itemsize)
         shard_layout = _shard_layout(modules, checkpoint.spec, devices)
     hashes = write_image(whole, layout, modules, checkpoint, dtype)
     image.flush()
-    # It covers just what decides the output, so an adapter has one digest in every spelling and on any devices.
+    # The digest covers only what decides the output, so it does not depend on how the adapter was saved or on the
+    # number of devices.
     digest = hashlib.sha256(str(dtype).encode() + layout.modules.tobytes() + layout.scales.tobytes() + hashes)
     return AdapterDescription(
         digest=digest.hexdigest(),
@@ -159,7 +163,7 @@ def _write(
 
 
 def read_layout(files: AdapterFiles, checkpoint: Checkpoint) -> Layout:
-    """The adapter's shapes, for sizing. It reads no base weights, so an upload may still be refused for its values."""
+    """Reads an adapter's shapes, for sizing. It reads no base weights, so the upload may still be refused."""
     with _open(files, checkpoint, compare_with_base=False) as (_, layout, _):
         return layout
 

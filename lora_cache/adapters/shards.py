@@ -12,12 +12,12 @@ from lora_cache.adapters.layout import ABSENT, BIAS_OFFSET, GAIN_OFFSET, RANK, L
 from lora_cache.models.sharding import shard_spec, workable_device_counts
 from lora_cache.models.spec import ModelSpec
 
-# The columns of a table of runs: ranges of the whole image that, end to end, are a shard's.
+# These are the columns of a table of runs. A run is a range of the whole image, and a shard's runs make up its image.
 _START, _SIZE, _ZEROED = range(3)
 
 
 class ShardWriter(io.BufferedIOBase):
-    """Is written as the whole image, in any order. `target` gets the shards' images, end to end."""
+    """A file that accepts the whole image, in any order, and writes the shards' images end to end into `target`."""
 
     def __init__(
         self, target: io.BufferedIOBase, layout: Layout, spec: ModelSpec, devices: int, value_bytes: int
@@ -50,7 +50,10 @@ class ShardWriter(io.BufferedIOBase):
 
 
 def _runs(layout: Layout, shard: ModelSpec) -> NDArray[np.int64]:
-    """In values, and in rising order: both layouts have the modules in one order, and a cut keeps that of outputs."""
+    """Returns the ranges of the whole image that make up a shard's image, counted in values.
+
+    They are in rising order, because both layouts order the modules alike and a shard keeps the order of outputs.
+    """
     in_a_row, vectors = [], []
     for module, (rank, offset, gain_offset, bias_offset) in zip(shard.targets, layout.modules.tolist(), strict=True):
         cut = module.cut
@@ -70,7 +73,7 @@ def _runs(layout: Layout, shard: ModelSpec) -> NDArray[np.int64]:
 
 
 def values_by_devices(spec: ModelSpec, layout: Layout) -> dict[int, int]:
-    """An adapter's values on each device, for each number of devices that works. The layout may be of any shard."""
+    """Maps each workable number of devices to the adapter's values on one device. `layout` may be any shard's."""
     ranks, vectors = layout.modules[:, RANK], (layout.modules[:, [GAIN_OFFSET, BIAS_OFFSET]] != ABSENT).sum(axis=1)
     return {
         devices: int(ranks @ (inputs + outputs) + vectors @ outputs)

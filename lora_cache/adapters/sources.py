@@ -1,4 +1,4 @@
-"""Finds an adapter wherever its user keeps it. This runs in the client, and imports torch only if a source needs it."""
+"""Finds and opens an adapter from any source. This runs in the client, and imports torch only if a source needs it."""
 
 import glob
 import json
@@ -20,7 +20,8 @@ __all__ = ["AdapterFiles", "AdapterSource", "find_adapters", "open_source"]
 
 SAFETENSORS_FILE, PICKLE_FILE = "adapter_model.safetensors", "adapter_model.bin"
 TENSORRT_WEIGHTS, TENSORRT_TABLES = "lora_weights.npy", ("lora_config.npy", "lora_keys.npy")
-# In order of preference. The last three are torchtune's and MLX's: opening them leads to a refusal that says so.
+# These files are in order of preference. The last three are torchtune's and MLX's, and are listed only so that the
+# error can name their format.
 WEIGHT_FILES = (
     SAFETENSORS_FILE,
     PICKLE_FILE,
@@ -38,12 +39,13 @@ class PeftModelLike(Protocol):
     active_adapters: Any
 
 
-# A path or a hub name; a PeftModel; or a config (a dict or a LoraConfig) and tensors under PEFT's names.
+# A source is a path, a hub name, a PeftModel, or a pair of a config (a dict or a LoraConfig) and tensors under PEFT's
+# names.
 AdapterSource: TypeAlias = str | os.PathLike[str] | PeftModelLike | tuple[Any, Mapping[str, Any]] | AdapterFiles
 
 
 def open_source(source: AdapterSource) -> AbstractContextManager[AdapterFiles]:
-    """The source as a config and a safetensors file, which lasts as long as the context."""
+    """Opens a source as a config and a safetensors file, which exists until the context ends."""
     if isinstance(source, AdapterFiles):
         return nullcontext(source)
     if isinstance(source, str | os.PathLike):
@@ -55,7 +57,7 @@ def open_source(source: AdapterSource) -> AbstractContextManager[AdapterFiles]:
             ) from None
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping):
         return tensor_files(_config_bytes(source[0]), source[1])
-    for model in (source, getattr(source, "module", None)):  # DistributedDataParallel hides what it wraps
+    for model in (source, getattr(source, "module", None)):  # DistributedDataParallel keeps its model in `module`.
         if hasattr(model, "peft_config"):
             return _open_peft_model(model)
     raise InvalidArgumentError(
@@ -64,7 +66,10 @@ def open_source(source: AdapterSource) -> AbstractContextManager[AdapterFiles]:
 
 
 def find_adapters(folder: str | os.PathLike[str]) -> list[Path]:
-    """The adapters in a folder of adapters. Empty for anything else, which `open_source` then opens or explains."""
+    """Returns the adapters in a folder of adapters.
+
+    For anything else it returns none, and the caller should try `open_source`.
+    """
     path = Path(os.path.expanduser(folder))
     if not os.path.isdir(path) or _is_adapter(path):
         return []
@@ -148,7 +153,7 @@ def _unpickle(path: Path) -> Mapping[str, Any]:
 
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise anything
+    except Exception as error:  # A damaged pickle can raise any exception.
         raise InvalidArgumentError(
             f"{quoted(str(path))} is damaged or holds more than tensors ({type(error).__name__}); use safetensors"
         ) from None
@@ -167,7 +172,7 @@ def _open_tensorrt(either: Path) -> AbstractContextManager[AdapterFiles]:
         _refuse_pointer(path)
         try:
             arrays.append(np.lib.format.open_memmap(path, mode="r"))
-        except Exception as error:  # its header is a Python literal, whose parser raises many kinds
+        except Exception as error:  # The header is a Python literal, and its parser raises many kinds of error.
             raise InvalidArgumentError(f"{quoted(str(path))} is not a whole .npy array: {quoted(str(error))}") from None
     return tensorrt_files(*arrays)
 
@@ -188,7 +193,7 @@ def _open_peft_model(model: Any) -> AbstractContextManager[AdapterFiles]:
 
 
 def _refuse_rescaled(model: Any, adapter: str) -> None:
-    """PEFT can change a layer's scale in place, which neither the config nor the tensors show."""
+    """Refuses a model whose layers were rescaled in place, which neither its config nor its tensors would show."""
     from peft.tuners.lora import LoraLayer
 
     config = model.peft_config[adapter]
@@ -204,7 +209,7 @@ def _refuse_rescaled(model: Any, adapter: str) -> None:
 
 def _config_bytes(config: Any) -> bytes:
     def as_json(value: Any) -> Any:
-        # A sweep leaves numpy's numbers in a config, and PEFT keeps module names in sets.
+        # A hyperparameter sweep leaves numpy's numbers in a config, and PEFT keeps module names in sets.
         return value.tolist() if hasattr(value, "tolist") else sorted(value)
 
     values = config.to_dict() if hasattr(config, "to_dict") else config

@@ -1,4 +1,8 @@
-"""TensorRT-LLM's pair: a table of (module id, layer, rank[, is_dora]), and a padded row of values for each entry."""
+"""Reads an adapter in TensorRT-LLM's format, which is two arrays.
+
+`lora_config` has a row of (module id, layer, rank[, is_dora]) for each module. `lora_weights` has a matching row of
+values, padded with zeros.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -38,7 +42,10 @@ def _matrix(tensor: StoredTensor) -> StoredTensor:
 
 
 def _modules_by_id(layer: LayerSpec, gated: bool) -> dict[int, Stack]:
-    """5 is the gate and 7 the up projection, as NVIDIA's converter writes them; its manual has them swapped."""
+    """Maps TensorRT-LLM's module ids to a layer's modules.
+
+    Id 5 is the gate and id 7 is the up projection, as NVIDIA's converter writes them. Its manual has them swapped.
+    """
     by_id = {0: layer.qkv, 4: (layer.attention_out,), 6: (layer.mlp_down,), 18 if gated else 5: layer.mlp_up}
     for ids, stack in (((1, 2, 3), layer.qkv), ((5, 7), layer.mlp_up)):
         if len(stack) == len(ids):
@@ -49,7 +56,10 @@ def _modules_by_id(layer: LayerSpec, gated: bool) -> dict[int, Stack]:
 def _read_row(
     spec: ModelSpec, row: StoredTensor, what: str, module_id: int, layer: int, rank: int, is_dora: int = 0
 ) -> Iterator[ModuleWeights]:
-    """A row holds A, B (already scaled), DoRA's gain if any, and zeros. The modules of a fused id share its A."""
+    """Yields the modules of one row of `lora_weights`.
+
+    A row holds A, then B already scaled, then DoRA's gain if any, then zeros. The modules of a fused id share one A.
+    """
     if not 0 <= layer < len(spec.layers):
         raise InvalidArgumentError(f"{what} names layer {layer}, but the model has {len(spec.layers)} layers")
     by_id = _modules_by_id(spec.layers[layer], spec.gated)

@@ -15,16 +15,16 @@ from lora_cache.models.tensor_file import StoredTensor
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleWeights:
-    """Its shapes are checked; its values are still in the file."""
+    """One module's adapter weights. Their shapes have been checked, and their values are still in the file."""
 
     module: Module
     scale: float
     a: StoredTensor  # [rank, inputs]
     b: StoredTensor  # [outputs, rank]
     bias: StoredTensor | None = None
-    magnitude: StoredTensor | None = None  # DoRA's m
-    gain: StoredTensor | None = None  # or m already divided by the norm
-    row_order: tuple[int, ...] | None = None  # as `Module.row_order`, for B and the vectors
+    magnitude: StoredTensor | None = None  # This is DoRA's magnitude vector, m.
+    gain: StoredTensor | None = None  # TensorRT-LLM saves this instead: m already divided by the norm.
+    row_order: tuple[int, ...] | None = None  # This reorders B and the vectors, as `Module.row_order` does.
 
     @property
     def shape(self) -> LoraShape:
@@ -32,7 +32,7 @@ class ModuleWeights:
         return LoraShape(self.a.shape[0], self.scale, has_gain, self.bias is not None)
 
     def product_is_zero(self) -> bool:
-        """Of a trained module, this reads one block of each matrix."""
+        """Says whether the scale, A or B is all zero. For a trained module, it reads only one block of each matrix."""
         return not (self.scale and all(any(floats(b).any() for _, b in each.blocks()) for each in (self.a, self.b)))
 
 
@@ -42,7 +42,7 @@ def floats(stored: StoredTensor) -> NDArray[np.float32]:
 
 
 def dora_gain(weights: ModuleWeights, magnitude: StoredTensor, base: Mapping[str, StoredTensor]) -> NDArray[np.float64]:
-    """m / rownorm(W + scale * B A), reading W a block at a time."""
+    """Computes DoRA's factor, m / rownorm(W + scale * B A), reading W one block at a time."""
     module = weights.module
     matrix = base.get(f"{module.path}.weight")
     shape = (module.inputs, module.outputs) if module.stored_transposed else (module.outputs, module.inputs)

@@ -21,7 +21,7 @@ from lora_cache.models.tensor_file import DTYPES, StoredTensor, bits, cast, open
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-# With these in the hub's cache, the network is not asked.
+# If the hub's cache has these files, no request goes to the network.
 USUAL_FILES = (CONFIG, GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json")
 OTHER_FILES = (
     "chat_template.*",
@@ -34,12 +34,12 @@ OTHER_FILES = (
 
 
 def read_spec(model: str) -> ModelSpec:
-    """The shapes of the model with this hub name or folder, from its config.json alone."""
+    """Returns the spec of the model with this hub name or folder. It reads only config.json."""
     return spec_from_config(read_object(_locate(model, (CONFIG,)) / CONFIG))
 
 
 def model_names(given: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:
-    """One model or several, as requests will name them."""
+    """Returns the names by which requests refer to the given model or models."""
     names = [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
     if not names:
         raise InvalidArgumentError("give at least one model")
@@ -48,12 +48,12 @@ def model_names(given: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
     return names
 
 
-# Gives the checkpoint's tensor of this name and shape, on the CPU and in the serving dtype.
+# A ReadTensor returns the checkpoint's tensor of a given name and shape, on the CPU and in the serving dtype.
 ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 
 
 class Checkpoint:
-    """Fetches the config and the tokenizer's files. The weights are fetched when they are first opened."""
+    """A base model's files. The config and the tokenizer are fetched at once, and the weights on first use."""
 
     def __init__(self, model: str) -> None:
         self.name = os.fspath(model)
@@ -69,11 +69,14 @@ class Checkpoint:
     def reader(
         self, dtype: torch.dtype, shard: ModelSpec | None = None, *, progress: bool = False
     ) -> Iterator[ReadTensor]:
-        """Reads tensors one at a time into fresh memory, so that the caller holds the only copy: all, or a shard's."""
+        """Gives a function that reads one tensor at a time, either whole or only the part that `shard` holds.
+
+        Each tensor is read into fresh memory, so the caller holds the only copy.
+        """
         spec = shard or self.spec
         cuts = {module.path: module.cut for module in spec.targets}
         columns = ("Loading weights", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-        screen = Console(stderr=True)  # anything but a terminal is a log, which may be JSON
+        screen = Console(stderr=True)  # The progress bar is drawn only on a terminal, since a log may have to be JSON.
         bar = Progress(*columns, console=screen, disable=not (progress and screen.is_terminal), redirect_stdout=False)
         with self.tensors() as tensors, bar:
             if spec.shard is None or spec.shard.rank == 0:
@@ -100,7 +103,7 @@ class Checkpoint:
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, StoredTensor]]:
-        """Every tensor of every shard, under the name that `spec` gives it."""
+        """Opens the weight files, and gives their tensors under the names that the spec uses."""
         with ExitStack() as files:
             tensors: dict[str, StoredTensor] = {}
             for path in self.weight_files:
@@ -108,7 +111,7 @@ class Checkpoint:
                 tensors |= {name: each for saved, each in shard.items() if (name := name_in_spec(self.spec, saved))}
             embedding, head = f"{self.spec.embedding.path}.weight", f"{self.spec.head.path}.weight"
             trunk, _, bare_embedding = embedding.partition(".")
-            if bare_embedding in tensors:  # saved from the model without its head, as GPT-2 was
+            if bare_embedding in tensors:  # The model was saved without its head, as GPT-2 was.
                 tensors = {name if name == head else f"{trunk}.{name}": each for name, each in tensors.items()}
             if self.spec.tied_head and (shared := tensors.get(embedding) or tensors.get(head)):
                 tensors = {embedding: shared, head: shared} | tensors
@@ -124,7 +127,7 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Fetches them, the first time."""
+        """The paths of the weight files, which are downloaded on first use."""
         if not (self.folder / SHARD_INDEX).exists():
             self._fetch([WEIGHTS], also=[SHARD_INDEX])
         if (self.folder / WEIGHTS).exists():
@@ -143,7 +146,7 @@ class Checkpoint:
 
     def _fetch(self, names: list[str], also: list[str]) -> None:
         if self._from_hub and not all((self.folder / name).exists() for name in names):
-            hub.download(self.name, names + also, revision=self.folder.name)  # a snapshot is named after its commit
+            hub.download(self.name, names + also, revision=self.folder.name)  # A snapshot is named after its commit.
 
 
 def _read_whole(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
@@ -154,7 +157,7 @@ def _read_whole(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
 
 
 def _read_cut(stored: StoredTensor, cut: Cut, dtype: torch.dtype) -> Tensor:
-    """One device's part of a matrix or of a bias. Blocks that hold none of it are not read."""
+    """Reads one device's part of a matrix or a bias. Blocks that hold none of that part are skipped."""
     inputs, outputs = np.array(cut.inputs), np.concatenate(cut.outputs)
     if cut.whole.row_order is not None:
         outputs = np.array(cut.whole.row_order)[outputs]
@@ -170,7 +173,7 @@ def _read_cut(stored: StoredTensor, cut: Cut, dtype: torch.dtype) -> Tensor:
 
 
 def same_values(copy: StoredTensor, original: StoredTensor, loaded_as: torch.dtype | None = None) -> bool:
-    """Whether `copy` is what loading `original`, and saving it in the copy's dtype, gives."""
+    """Says whether `copy` equals `original` after it is loaded as `loaded_as` and saved in the copy's dtype."""
     copy.require_floats()
     original.require_floats()
     if copy.shape != original.shape or not copy.shape:
@@ -195,7 +198,7 @@ def _locate(model: str, needed: tuple[str, ...], optional: tuple[str, ...] = ())
             raise InvalidArgumentError(f"the model {quoted(os.fspath(model))} is neither a folder nor a hub name{hint}")
         folder = hub.cached_snapshot(model)
         if folder is None or not all((folder / name).exists() for name in needed):
-            # The needed files come last, since finding them is taken to mean that nothing is left to fetch.
+            # The needed files are fetched last, because a later start that finds them assumes that it has everything.
             commit = hub.download(model, optional).name if optional else None
             folder = hub.download(model, needed, commit)
     if not (folder / CONFIG).exists():
@@ -210,4 +213,4 @@ def _eos_token_ids(config: dict[str, object], what: str) -> frozenset[int]:
     ids = value if isinstance(value, list) else [value]
     if not all(type(each) is int for each in ids):
         raise fields.wrong("eos_token_id", "a token id or a list of them")
-    return frozenset(each for each in ids if each >= 0)  # -1 is how some configs say "none"
+    return frozenset(each for each in ids if each >= 0)  # Some configs write -1 to mean that there is none.

@@ -1,4 +1,4 @@
-"""Turning tokens into text as they come."""
+"""Turns generated tokens into text, one token at a time."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,10 +7,10 @@ _MOST_CONTEXT_TOKENS = 16
 
 
 class Detokenizer:
-    """Gives each character once, when it is whole.
+    """Decodes a stream of tokens, and returns each character once, when it is complete.
 
-    A token's text depends on those before it (a leading space, the first bytes of a character), so each is decoded
-    behind a little context.
+    A token's text depends on the tokens before it, which may decide a leading space or hold the first bytes of a
+    character. So each token is decoded together with a few earlier ones.
     """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
@@ -32,16 +32,16 @@ class Detokenizer:
                 self._given_characters = len(self._decode(self._context))
                 self._pending = []
             elif len(self._pending) == 1 and not self._decode([token_id, token_id]):
-                self._pending = []  # a special token, which has no text wherever it stands
+                self._pending = []  # This is a special token, which has no text in any context.
         return new
 
     def flush(self) -> str:
-        """What is left at the end: the bytes of an unfinished character, as replacement characters."""
+        """Returns the text that is left at the end. An unfinished character becomes replacement characters."""
         return self._decode(self._context + self._pending)[self._given_characters :]
 
 
 class StopStrings:
-    """Cuts text before the first stop string, and holds back whatever may yet become one."""
+    """Ends the text before the first stop string, and holds back any text that could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
@@ -51,7 +51,8 @@ class StopStrings:
     def push(self, new: str, *, may_stop: bool) -> str:
         text, searched = self._held + new, len(self._held)
         if may_stop:
-            # Only a match that ends in the new text counts: an earlier one came too soon to stop the request.
+            # Only a match that ends in the new text counts. An earlier match came while the request was not allowed to
+            # stop.
             starts = [text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops]
             if found := [start for start in starts if start >= 0]:
                 self._held, self.stopped = "", True

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub. Its client is slow to import, so a folder never pays for it."""
+"""Fetches files from the Hugging Face Hub. Its client is slow to import, so it is imported only when needed."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def could_be_hub_name(name: str) -> bool:
 
 
 def cached_snapshot(repository: str) -> Path | None:
-    """The folder of the main branch's files that are already on this machine."""
+    """Returns the cache's folder for the repository's main branch, or None if it has not been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(repository, "config.json")
@@ -21,12 +21,15 @@ def cached_snapshot(repository: str) -> Path | None:
 
 
 def download(repository: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """A folder with those of these files that the repository has. Without a network, the cache answers."""
+    """Downloads the repository's files that match the patterns, and returns their folder.
+
+    Without a network, it uses the cache.
+    """
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+    except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
         cause = " ".join(str(error).split())[:300]
         name = quoted(repository if revision is None else f"{repository}@{revision}")
         raise InvalidArgumentError(f"{name} is not on this machine, and the hub did not give it: {cause}") from None

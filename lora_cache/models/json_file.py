@@ -1,4 +1,4 @@
-"""JSON that someone else wrote: parsed within limits, and quoted safely in messages."""
+"""Parses users' JSON within limits, and quotes their values safely in messages."""
 
 import json
 import math
@@ -15,7 +15,7 @@ _SHORT.maxstring = _SHORT.maxother = 160
 
 
 def quoted(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Formats a user's value for a message, shortened and with its control characters escaped."""
     return _SHORT.repr(value)
 
 
@@ -27,7 +27,7 @@ def refuse_lfs_pointer(start: bytes, what: str) -> None:
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
     refuse_lfs_pointer(data, what)
     try:
-        value = json.loads(data)  # given bytes, it detects byte-order marks and UTF-16
+        value = json.loads(data)  # Given bytes, json detects byte-order marks and UTF-16.
     except RecursionError:
         raise InvalidArgumentError(f"{what} is nested more than {MAX_NESTING} deep") from None
     except ValueError as error:

@@ -1,4 +1,8 @@
-"""Rotary position embeddings, in torch's float32 as transformers has them: far positions magnify a last bit."""
+"""Computes the frequencies of rotary position embeddings (RoPE).
+
+The arithmetic is in torch's float32, exactly as in transformers, because a large position magnifies a difference in the
+last bit.
+"""
 
 import math
 
@@ -13,7 +17,7 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def rope_fields(config: Fields) -> Fields:
-    """The current `rope_parameters`, or the same gathered from the older `rope_scaling` and its neighbours."""
+    """Returns the config's `rope_parameters`, or builds them from the older `rope_scaling` and related fields."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     values = {
         "rope_type": section.get("type", "default"),
@@ -27,7 +31,11 @@ def rope_fields(config: Fields) -> Fields:
 
 
 def max_positions(config: Fields) -> int:
-    """Model cards have people add YaRN to a config and leave its declared length as it was."""
+    """Returns the longest sequence that the model takes.
+
+    Model cards tell people to add YaRN to a config without raising its declared length, so YaRN's own length counts
+    too.
+    """
     declared, rope = config.count("max_position_embeddings"), rope_fields(config)
     if rope.get("rope_type") == "yarn":
         return max(declared, int(rope.count(ORIGINAL_LENGTH) * rope.number("factor", 1.0)))
@@ -59,7 +67,11 @@ def rope_spec(config: Fields, head_size: int) -> RopeSpec:
 
 
 def _llama3(rope: Fields, frequencies: Tensor) -> Tensor:
-    """Slows the pairs that turn few times in the original length, keeps those that turn often, and blends between."""
+    """Applies Llama 3's scaling.
+
+    It slows the pairs that rotate few times within the original length, keeps those that rotate often, and blends the
+    ones in between.
+    """
     few = rope.number("low_freq_factor")
     often = rope.number("high_freq_factor", above=few)
     turns = rope.count(ORIGINAL_LENGTH) / (2 * math.pi / frequencies)
@@ -68,7 +80,7 @@ def _llama3(rope: Fields, frequencies: Tensor) -> Tensor:
 
 
 def _yarn(rope: Fields, periods: Tensor, factor: float) -> Tensor:
-    """As llama3, but the blend is linear in a pair's index."""
+    """Applies YaRN's scaling, which is like Llama 3's except that the blend is linear in a pair's index."""
     pairs = len(periods)
 
     def index_with_turns(name: str, default: float) -> float:

@@ -1,9 +1,10 @@
-"""What each device holds of a model under tensor parallelism.
+"""Works out what each device holds of a model under tensor parallelism.
 
-Column-parallel modules (q, k, v, gate, up and the head) split their outputs, so an adapter repeats A and splits B.
-Row-parallel ones (attention out, down and the embedding) split their inputs, so it splits A and repeats B, and its
-partial sum joins the base model's before the all-reduce. Either way a shard of an adapter is an ordinary adapter of
-the shard of the model, and LoRA adds no collective.
+Column-parallel modules (q, k, v, gate, up and the head) split their outputs, so their adapters repeat A and split B.
+Row-parallel modules (attention out, down and the embedding) split their inputs, so their adapters split A and repeat B.
+There, the adapter's partial sum is added to the base model's before the all-reduce.
+
+In both cases an adapter's shard is an ordinary adapter of the model's shard, so LoRA needs no extra communication.
 """
 
 from dataclasses import replace
@@ -14,7 +15,7 @@ from lora_cache.models.spec import Cut, LayerSpec, ModelSpec, Module, Shard, Sta
 
 
 def shard_spec(spec: ModelSpec, devices: int, rank: int = 0) -> ModelSpec:
-    """The model as one device holds it. The shapes are the same for every rank."""
+    """Returns the spec of the shard that one device holds. The shapes are the same for every rank."""
     if devices == 1:
         return spec
     if devices not in (workable := workable_device_counts(spec)):
@@ -29,7 +30,7 @@ def shard_spec(spec: ModelSpec, devices: int, rank: int = 0) -> ModelSpec:
 @lru_cache(maxsize=128)
 def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
     def share(units: int, unit: int = 1) -> range:
-        """With fewer units than devices, neighbours get the same one."""
+        """Returns this rank's range of the units. With fewer units than devices, neighbouring ranks share a unit."""
         first = shard.rank * units // shard.devices
         return range(first * unit, (first + max(1, units // shard.devices)) * unit)
 
@@ -44,7 +45,7 @@ def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
         return cut(module, range(module.inputs), outputs, adds_biases=True)
 
     def split_stack(stack: Stack, counts: tuple[int, ...], unit: int) -> Stack:
-        """`counts` are of q, k and v, or of gate and up: each a module, or all fused into one."""
+        """Splits q, k and v, or gate and up, whether they are separate or fused. `counts` has each one's units."""
         shares = [share(count, unit) for count in counts]
         if len(stack) == len(counts):
             return tuple(map(split_outputs, stack, shares))
@@ -67,7 +68,7 @@ def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
         shard=shard,
         query_heads=len(share(spec.query_heads)),
         kv_heads=len(share(spec.kv_heads)),
-        # Only one device's result counts for each token, so each has the biases.
+        # Only one device's embedding counts for each token, so every device keeps the biases.
         embedding=cut(spec.embedding, shard.tokens, (range(spec.hidden_size),), adds_biases=True),
         layers=tuple(map(shard_layer, spec.layers)),
         head=split_outputs(spec.head, shard.tokens),

@@ -1,4 +1,4 @@
-"""A model's shapes and names, as plain data. It comes from config.json alone."""
+"""A model's shapes and names as plain data, all derived from config.json."""
 
 import math
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Module:
-    """A matrix of the checkpoint, y = Wx + b, which an adapter may target."""
+    """A linear module of the checkpoint, y = Wx + b, which an adapter may target."""
 
-    path: str  # as PEFT names it: "model.layers.0.self_attn.q_proj"
+    path: str  # This is PEFT's name for the module, such as "model.layers.0.self_attn.q_proj".
     inputs: int
     outputs: int
     has_bias: bool = False
-    stored_transposed: bool = False  # the checkpoint holds [inputs, outputs]: embeddings, and GPT-2's Conv1D
+    stored_transposed: bool = False  # The checkpoint holds [inputs, outputs], as for embeddings and GPT-2's Conv1D.
     # Output i is row `row_order[i]` of the checkpoint's matrix, and of an adapter's B.
     row_order: tuple[int, ...] | None = None
-    cut: "Cut | None" = None  # in a shard of a model
+    cut: "Cut | None" = None  # Only a module of a model's shard has a cut.
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Cut:
 
     whole: Module
     inputs: range
-    outputs: tuple[range, ...]  # after `whole.row_order`
-    adds_biases: bool  # where the devices' outputs are summed, all but the first hold zeros for the biases
+    outputs: tuple[range, ...]  # These count outputs after `whole.row_order` is applied.
+    adds_biases: bool  # Where the devices' outputs are summed, only the first device adds the biases.
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,24 @@ class Shard:
 
     @property
     def tokens(self) -> range:
-        """Those whose rows it holds. If the vocabulary does not divide, the last shard overlaps its neighbour."""
+        """The tokens whose rows this shard holds.
+
+        If the vocabulary does not divide evenly, the last shard overlaps its neighbour.
+        """
         first = min(self.rank * self.vocab_size, self.whole_vocab_size - self.vocab_size)
         return range(first, first + self.vocab_size)
 
 
-# Modules that read the same input, stacked so that it is read once.
+# A stack is a group of modules that have the same input, which is then read only once.
 Stack = tuple[Module, ...]
 
 
 @dataclass(frozen=True)
 class NormSpec:
-    """y = x / sqrt(mean(x^2) + epsilon) * (weight_offset + weight). `centred` is LayerNorm: no mean, and a bias."""
+    """A norm: y = x / sqrt(mean(x^2) + epsilon) * (weight_offset + weight).
+
+    With `centred` it is a LayerNorm, which first subtracts the mean and finally adds a bias.
+    """
 
     path: str
     size: int
@@ -69,24 +75,29 @@ class NormSpec:
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """With n frequencies, values i and i + n of a head turn by position * inverse_frequencies[i]; the rest stay."""
+    """The rotary position embedding of a layer.
 
-    inverse_frequencies: tuple[float, ...]  # float32 values; the angle is a float32 product, as in transformers
-    magnitude: float = 1.0  # multiplies the cosine and the sine
+    With n frequencies, values i and i + n of a head rotate together by position * inverse_frequencies[i]. Values from
+    2n on do not rotate.
+    """
+
+    # These are float32 values, and the angle is a float32 product, as in transformers.
+    inverse_frequencies: tuple[float, ...]
+    magnitude: float = 1.0  # This multiplies the cosine and the sine.
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     attention_norm: NormSpec
-    qkv: Stack  # all query heads, then the keys, then the values
-    query_norm: NormSpec | None = None  # over each head, before RoPE
+    qkv: Stack  # The outputs are all the query heads, then the keys, then the values.
+    query_norm: NormSpec | None = None  # This norm applies to each head, before RoPE.
     key_norm: NormSpec | None = None
     rope: RopeSpec | None
-    window: int | None = None  # a token sees itself and the window - 1 before it
+    window: int | None = None  # A token attends to itself and to the window - 1 tokens before it.
     attention_out: Module
-    attention_post_norm: NormSpec | None = None  # before the residual add
+    attention_post_norm: NormSpec | None = None  # This norm comes before the residual add.
     mlp_norm: NormSpec
-    mlp_up: Stack  # the gate and then the up projection, if the MLP is gated
+    mlp_up: Stack  # A gated MLP has the gate here, and then the up projection.
     mlp_down: Module
     mlp_post_norm: NormSpec | None = None
 
@@ -109,10 +120,10 @@ class ModelSpec:
     kv_heads: int
     head_size: int
     attention_scale: float
-    attention_softcap: float | None = None  # scores become cap * tanh(score / cap)
+    attention_softcap: float | None = None  # With a cap, each score becomes cap * tanh(score / cap).
     activation: Activation
     gated: bool
-    embedding: Module  # a linear map from one-hot tokens: inputs is the vocabulary
+    embedding: Module  # This is a linear map from one-hot tokens, so its inputs are the vocabulary.
     embedding_multiplier: float = 1.0
     position_embedding: Module | None = None
     layers: tuple[LayerSpec, ...]
@@ -120,8 +131,8 @@ class ModelSpec:
     head: Module
     tied_head: bool
     logit_softcap: float | None = None
-    alignment_limit: int = 8  # lower if the arena also holds the pieces of a model that is less aligned
-    shard: Shard | None = None  # if there is one, all the shapes above are those on its device
+    alignment_limit: int = 8  # This is lower if the model shares the arena with one that is less aligned.
+    shard: Shard | None = None  # In a shard's spec, all the shapes above are those on its device.
 
     @property
     def devices(self) -> int:
@@ -161,6 +172,6 @@ class ModelSpec:
 
     @cached_property
     def alignment_values(self) -> int:
-        """A power of two, up to 8, that divides the length of everything the arena can hold."""
+        """The largest power of two, up to 8, that divides the number of values in every piece of the arena."""
         sizes = (size for each in self.targets for size in (each.inputs, each.outputs))
         return math.gcd(self.alignment_limit, self.head_size, *sizes)

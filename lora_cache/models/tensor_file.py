@@ -1,4 +1,7 @@
-"""Safetensors files, read a range of rows at a time. Nothing is mapped: touched pages would count as resident."""
+"""Reads safetensors files one range of rows at a time.
+
+The files are not memory-mapped, because each page that was touched would count as resident memory.
+"""
 
 import math
 import os
@@ -19,7 +22,7 @@ from lora_cache.models.json_file import parse_object, quoted, refuse_lfs_pointer
 MAX_HEADER_BYTES = 4 << 20
 MAX_TENSORS = 16_384
 BLOCK_VALUES = 1 << 20
-# Up to this many values, torch works on the calling thread. Beyond, it wakes OpenMP workers, which then spin.
+# Torch handles up to this many values on the calling thread. For more, it wakes OpenMP's workers, which then spin.
 SERIAL_VALUES = 32_768
 
 FLOAT_DTYPES = {
@@ -39,7 +42,7 @@ class StoredTensor:
     """A tensor in an open file."""
 
     name: str
-    dtype: str  # as safetensors spells it
+    dtype: str  # This is the name that safetensors uses, such as "BF16".
     shape: tuple[int, ...]
     descriptor: int
     offset_bytes: int
@@ -52,7 +55,7 @@ class StoredTensor:
         return self.part(first * math.prod(self.shape[1:]), count, *self.shape[1:])
 
     def blocks(self) -> Iterator[tuple[int, "StoredTensor"]]:
-        """Ranges of rows of a bounded size, each with its first row."""
+        """Splits the tensor into ranges of rows of a bounded size, and yields each with the index of its first row."""
         step = max(1, BLOCK_VALUES // max(1, math.prod(self.shape[1:])))
         for first in range(0, self.shape[0], step):
             yield first, self.rows(first, min(step, self.shape[0] - first))
@@ -79,20 +82,23 @@ class StoredTensor:
 
 
 def bits(values: Tensor) -> NDArray[np.integer]:
-    """The same memory as integers: numpy has no bfloat16, but it moves values on the calling thread."""
+    """Views a tensor as a numpy array of integers. Numpy has no bfloat16, but it copies on the calling thread."""
     return values.view(_BITS[values.dtype.itemsize]).numpy()
 
 
 def scratch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`torch.empty` for passing use. Freed, torch's aligned blocks fragment the heap; numpy's are reused."""
+    """Allocates a short-lived tensor through numpy.
+
+    Numpy's freed blocks are reused, while those of `torch.empty` are aligned and fragment the heap.
+    """
     return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)
 
 
 def cast(values: Tensor, dtype: torch.dtype, *, overwrite: bool = False) -> Tensor:
-    """`values.to(dtype)` for a contiguous tensor, on the calling thread alone."""
+    """Computes `values.to(dtype)` for a contiguous tensor, using only the calling thread."""
     if values.dtype == dtype:
         return values
-    # Between two 16-bit types, torch is three times faster by way of float32.
+    # Torch converts between two 16-bit types three times faster by way of float32.
     by_way_of = torch.float32 if values.dtype.itemsize == dtype.itemsize else values.dtype
     if values.numel() <= SERIAL_VALUES:
         return values.to(by_way_of).to(dtype)
@@ -112,7 +118,7 @@ def open_tensors(path: Path, what: str) -> Iterator[dict[str, StoredTensor]]:
     with file:
         header_bytes = _header_bytes(file.read(64), what)
         try:
-            with safe_open(path, "numpy", backend="pread"):  # checks every shape and offset against the file
+            with safe_open(path, "numpy", backend="pread"):  # Opening checks every shape and offset in the file.
                 pass
         except SafetensorError as error:
             raise InvalidArgumentError(

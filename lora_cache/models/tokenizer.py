@@ -1,4 +1,4 @@
-"""Prompts to token ids, and token ids to text."""
+"""Converts prompts to token ids, and token ids to text."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,17 +20,17 @@ class Tokenizer:
             with _in_plain_utf8(folder) as readable:
                 self._tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
             self._backend = self._tokenizer.backend_tokenizer
-        except Exception as error:  # transformers and tokenizers raise every kind, bare Exception included
+        except Exception as error:  # The libraries raise every kind of error, even a bare Exception.
             cause = " ".join(str(error).split())
             raise InvalidArgumentError(f"cannot load the tokenizer in {folder}: {cause}") from error
         if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._tokenizer.all_special_ids):
             raise InvalidArgumentError(f"cannot load the tokenizer in {folder}: there is no tokenizer.json")
-        # A saved tokenizer may carry its training settings, which would cut prompts short in silence.
+        # A saved tokenizer may carry its training settings, which would silently truncate prompts.
         self._backend.no_truncation()
         self._backend.no_padding()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # The batch form lets go of the GIL.
+        # Unlike `encode`, the batch method releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
@@ -45,7 +45,7 @@ class Tokenizer:
         return self.encode(str(text), add_special_tokens=False)
 
     def piece(self, token_id: int) -> str:
-        """The token as the vocabulary spells it."""
+        """Returns the token as the vocabulary spells it."""
         return str(self._backend.id_to_token(token_id) or "")
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
@@ -54,7 +54,10 @@ class Tokenizer:
 
 @contextmanager
 def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """Transformers fails on a byte-order mark, which an editor on Windows may have added. Then it reads copies."""
+    """Gives the folder, or a copy whose text files are plain UTF-8.
+
+    Transformers fails on a byte-order mark, which an editor on Windows may have added.
+    """
     encodings = {}
     for path in folder.iterdir():
         if path.suffix in (".json", ".jinja") and path.is_file():

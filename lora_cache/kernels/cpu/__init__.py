@@ -1,1 +1,1 @@
-"""The tuned CPU path: Numba, explicit vectors and threads; 16-bit weights and float32 arithmetic."""
+"""The fast CPU kernels, written in Numba with explicit vectors. Weights may be 16-bit, and arithmetic is float32."""

@@ -1,7 +1,8 @@
-"""Paged attention, the same for prefill and decode.
+"""Paged attention, with one kernel for both prefill and decode.
 
-For each layer and KV head, a block holds keys as [head_size, BLOCK_TOKENS] and then values the other way round, so
-that both products run along rows. The softmax is online, over chunks that start at fixed positions.
+For each layer and KV head, a block holds the keys as [head_size, BLOCK_TOKENS] and then the values as [BLOCK_TOKENS,
+head_size], so that both products run along rows. The softmax is computed online, over chunks of keys that start at
+fixed positions.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ from lora_cache.kernels.cpu.primitives import Pointer, address_of, f32, floats, 
 from lora_cache.kernels.cpu.records import Record
 from lora_cache.kernels.cpu.sgmv import multiply_strips
 from lora_cache.kernels.cpu.tiles import STRIP_COLUMNS, TILE_ROWS, WIDE, WIDE_ROWS, multiply_blocks
-from lora_cache.kernels.cpu.vectors import LANES, exp, weigh_scores
+from lora_cache.kernels.cpu.vectors import LANES, exp, softmax_weights
 from lora_cache.step.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, SPAN_COLUMNS
 from lora_cache.step.limits import BLOCK_TOKENS
 
@@ -20,7 +21,7 @@ _LOWEST = np.finfo(np.float32).min
 
 
 def span_tile_tokens(group: int) -> int:
-    """The tokens that one task takes, when `group` query heads share a KV head."""
+    """Returns the number of tokens in one attention task, when `group` query heads share a KV head."""
     return max(1, _TASK_QUERIES // group)
 
 
@@ -31,13 +32,13 @@ def attention_scratch_bytes(group: int, head_size: int) -> int:
 
 @kernel
 def head_in_block(step: Record, layer: int, kv_head: int) -> int:
-    """Where a head's keys start in a block, in values."""
+    """Returns the offset of a head's keys within a block, counted in values."""
     return int(2 * BLOCK_TOKENS * step.head_size * (layer * step.kv_heads + kv_head))
 
 
 @kernel
 def softcap(values: Pointer, count: int, cap: np.float32) -> None:
-    """x becomes cap * tanh(x / cap)."""
+    """Replaces each value x with cap * tanh(x / cap)."""
     twice_inverse = f32(2) / cap
     for index in range(count):
         values[index] = cap - f32(2) * cap / (exp(values[index] * twice_inverse) + f32(1))
@@ -45,7 +46,7 @@ def softcap(values: Pointer, count: int, cap: np.float32) -> None:
 
 @kernel
 def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratch: int) -> None:
-    """One KV head's queries, for a few consecutive tokens of one request."""
+    """Computes attention for the queries of one KV head, over a few consecutive tokens of one request."""
     tile, kv_head = integers(step.span_tiles) + task // step.kv_heads * SPAN_COLUMNS, task % step.kv_heads
     size, group = step.head_size, step.query_heads // step.kv_heads
     rows, first_position, stride = tile[ROW_COUNT] * group, tile[FIRST_POSITION], size + STRIP_COLUMNS
@@ -58,7 +59,8 @@ def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratc
     scores = floats(address_of(value_offsets + _CHUNK))
     queries = scores + TILE_ROWS * _CHUNK
     outputs = queries + rows * stride
-    peaks = outputs + rows * stride  # the largest score so far, to which a row's total and outputs are scaled
+    # A row's peak is its largest score so far. Its total and outputs are scaled to that peak.
+    peaks = outputs + rows * stride
     totals = peaks + rows
     value_bytes = address_of(arena + 1) - address_of(arena)
     for row in range(rows):
@@ -75,12 +77,12 @@ def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratc
                 value_offsets[block * BLOCK_TOKENS - chunk + slot] = blocks[block] + slot * size * value_bytes
         for first in range(0, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - first)
-            # The keys of this chunk that any of these rows sees. Later slots of a block may hold anything.
+            # These rows attend only to the chunk's keys from `start` to `end`. Later slots of a block may hold garbage.
             start = max(0, first_position + first // group - window + 1 - chunk)
             end = min(_CHUNK, first_position + (first + count - 1) // group + 1 - chunk)
             if start >= end:
                 continue
-            # Reading keys prefetches their values, and reading values the next head's keys.
+            # Reading the keys prefetches their values, and reading the values prefetches the next head's keys.
             ahead = 0 if first else size * BLOCK_TOKENS
             key = start // BLOCK_TOKENS * BLOCK_TOKENS
             while key < end:
@@ -95,12 +97,12 @@ def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratc
                 if step.attention_softcap != 0:
                     softcap(weights + start, end - start, step.attention_softcap)
                 before = peaks[row]
-                peak, total = weigh_scores(weights, start // LANES * LANES, end, own - window + 1, own + 1, before)
-                fading = exp(before - peak)
-                peaks[row], totals[row] = peak, totals[row] * fading + total
-                if fading != 1:
+                peak, total = softmax_weights(weights, start // LANES * LANES, end, own - window + 1, own + 1, before)
+                rescale = exp(before - peak)
+                peaks[row], totals[row] = peak, totals[row] * rescale + total
+                if rescale != 1:
                     for index in range(size):
-                        outputs[row * stride + index] *= fading
+                        outputs[row * stride + index] *= rescale
             multiply_strips(
                 count, end - start, size, scores + start, _CHUNK, keys + size * BLOCK_TOKENS, value_offsets + start,
                 outputs + first * stride, stride, True, ahead,

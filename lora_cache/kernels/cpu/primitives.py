@@ -1,4 +1,4 @@
-"""What the kernels need and Numba lacks: pointers that widen what they load, and atomics."""
+"""Adds to Numba what the kernels need: atomics, and pointers that widen 16-bit floats as they load them."""
 
 import operator
 from collections.abc import Callable
@@ -22,13 +22,19 @@ f32 = np.float32
 
 
 def kernel(function: F) -> F:
-    """Compiles a function that only other kernels call. NaN still spreads: the engine relies on it."""
+    """Compiles a function that only other kernels call.
+
+    Its fast-math flags still let NaN propagate, because the engine relies on that.
+    """
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(F, numba.njit(fastmath={"contract", "reassoc", "nsz"}, **options)(function))
 
 
 def instruction(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """`definition(*argument_types)` returns the result's type, and `emit(builder, *arguments)` to write its IR."""
+    """Makes a Numba intrinsic from a function that writes LLVM IR.
+
+    `definition(*argument_types)` returns the result's type and a function `emit(builder, *arguments)`.
+    """
 
     def typed(_: Any, *argument_types: Any) -> Any:
         result_type, emit = definition(*argument_types)
@@ -44,7 +50,10 @@ def instruction(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Pointer(Protocol):
-    """In a kernel, `p[i]` reads and writes float32 (or int64) whatever is stored, and `p + n` skips n values."""
+    """A pointer inside a kernel.
+
+    `p[i]` reads or writes an int64, or a float32 whatever float type is stored. `p + n` skips n values.
+    """
 
     def __getitem__(self, index: int) -> Any: ...
     def __setitem__(self, index: int, value: Any) -> None: ...
@@ -76,7 +85,7 @@ address_of = instruction(lambda pointer: (types.int64, lambda builder, value: bu
 
 @instruction
 def stored(address: Any, like: Any) -> Any:
-    """A pointer to values in the weights' dtype. `like` is another such pointer, or an array of a marker type."""
+    """Makes a pointer to values in the weights' dtype. `like` is such a pointer, or an array of a type in MARKERS."""
     if isinstance(like, PointerType):
         return _pointer_to(like.element)
     return _pointer_to(next(name for name, marker in MARKERS.items() if numba.from_dtype(marker) == like.dtype))
@@ -88,7 +97,7 @@ def call_llvm(builder: Any, name: str, result_type: Any, *arguments: Any, **opti
 
 
 def load_widened(builder: Any, pointer: Any, lanes: int | None = None) -> Any:
-    """The float32 value at `pointer`, or a vector of them."""
+    """Loads the value at `pointer`, or a vector of `lanes` values, and widens 16-bit floats to float32."""
 
     def shaped(scalar: Any) -> Any:
         return scalar if lanes is None else ir.VectorType(scalar, lanes)
@@ -121,7 +130,7 @@ def _store(pointer: Any, value_type: Any) -> Any:
     assert value_type == (types.int64 if pointer.element == "int64" else types.float32), value_type
 
     def emit(builder: Any, address: Any, value: Any) -> None:
-        if pointer.element == "bfloat16":  # to nearest, ties to even
+        if pointer.element == "bfloat16":  # This rounds to nearest, with ties to even.
             bits = builder.bitcast(value, I32)
             rounding = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
             value = builder.trunc(builder.lshr(builder.add(bits, rounding), I32(16)), I16)

@@ -1,7 +1,7 @@
 """The first half of a linear layer: the base matmul, with the adapters' products spread among its tasks.
 
-The matmul is bound by arithmetic and the adapters by memory. So each task prefetches, from inside its inner loop, the
-next task's weights and its share of the next adapter, and the two costs overlap instead of adding up.
+The matmul is bound by arithmetic, and the adapters are bound by memory. So each task's inner loop prefetches the next
+task's weights and a share of the next adapter. The two costs then overlap instead of adding up.
 """
 
 from torch import Tensor
@@ -20,13 +20,13 @@ from lora_cache.kernels.cpu.tiles import (
 )
 from lora_cache.step.batch import SEGMENT_COLUMNS
 
-_ROW_BLOCK_VALUES = 1 << 16  # of x, which should stay in the second-level cache while the panels pass by
+_ROW_BLOCK_VALUES = 1 << 16  # This many values of x should stay in the L2 cache while the weight panels stream past.
 _MAX_LISTED_LINES = 8192
 PRODUCT_SCRATCH_BYTES = SGMV_SCRATCH_BYTES + 8 * (_MAX_LISTED_LINES + UNROLL)
 
 
 def pack_panels(weight: Tensor, packed: Tensor) -> None:
-    """Copies [outputs, inputs] into zeroed [panels, inputs, PANEL_COLUMNS]."""
+    """Copies a weight of [outputs, inputs] into a zeroed tensor of [panels, inputs, PANEL_COLUMNS]."""
     whole, rest = divmod(len(weight), PANEL_COLUMNS)
     packed[:whole] = weight[: whole * PANEL_COLUMNS].unflatten(0, (whole, PANEL_COLUMNS)).mT
     if rest:
@@ -35,7 +35,7 @@ def pack_panels(weight: Tensor, packed: Tensor) -> None:
 
 @kernel
 def _task_grid(phase: Record, rows: int) -> tuple[int, int, int]:
-    """The panels in a task, the tasks across, and the blocks of rows."""
+    """Returns the number of panels in a task, of tasks across the outputs, and of blocks of rows."""
     width = WIDE if rows == 1 else 1
     block_rows = max(8 * PANEL_ROWS, _ROW_BLOCK_VALUES // phase.linear.inputs)
     return width, -(-phase.linear.outputs // (width * PANEL_COLUMNS)), -(-rows // block_rows)
@@ -55,7 +55,7 @@ def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, 
     width, across, blocks = _task_grid(phase, rows.count)
     block, panel = task // across, task % across * width
     weights = stored(phase.linear.weight, arena) + panel * depth * PANEL_COLUMNS
-    # Rows are dealt evenly among the tiles, and tiles among the blocks: a short tile is a slow one.
+    # The rows are divided evenly among the tiles, and the tiles among the blocks, because a short tile is slow.
     all_tiles = -(-rows.count // PANEL_ROWS)
     first_tile, end_tile = all_tiles * block // blocks, all_tiles * (block + 1) // blocks
 
@@ -68,7 +68,8 @@ def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, 
     count = list_adapter_lines(phase, step, rows, arena, start, start + rows.tile_count, tasks, lines, count, limit)
     for slot in range(count, count + ROUND_PREFETCHES):
         lines[slot] = address_of(lines)
-    pace = (count << PACE_BITS) // max(1, rounds)  # evenly: a burst would fill the queue of misses, and stall the loads
+    # The prefetches are spread evenly. A burst would fill the processor's queue of cache misses, and stall the loads.
+    pace = (count << PACE_BITS) // max(1, rounds)
 
     for tile in range(first_tile, end_tile):
         row, end_row = rows.count * tile // all_tiles, rows.count * (tile + 1) // all_tiles
@@ -80,7 +81,7 @@ def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, 
 
 @kernel
 def _look_up(phase: Record, step: Record, row: int, arena: Pointer) -> None:
-    """An embedding is a row of a packed matrix, so that a tied head can share it."""
+    """Reads a token's embedding. The matrix is packed in panels like any other, so that a tied head can share it."""
     token, size = integers(step.token_ids)[row], phase.linear.outputs
     panel, column = divmod(token, PANEL_COLUMNS)
     values = stored(phase.linear.weight, arena) + (panel * size * PANEL_COLUMNS + column)
@@ -95,7 +96,7 @@ def run_product(phase: Record, step: Record, rows: Record, task: int, tasks: int
         _look_up(phase, step, task, arena)
     else:
         _multiply(phase, step, rows, task, tasks, arena, integers(scratch + SGMV_SCRATCH_BYTES))
-    # Each tile follows the task that prefetched the last of it.
+    # Each adapter tile runs right after the task that prefetched the last of its weights.
     first = task * rows.tile_count // tasks + 1 if task else 0
     for tile in range(first, min(rows.tile_count, (task + 1) * rows.tile_count // tasks + 1)):
         apply_adapter(phase, step, integers(rows.tiles) + tile * SEGMENT_COLUMNS, arena, floats(scratch))

@@ -1,4 +1,4 @@
-"""Runs a recorded forward pass: one call for each thread and step, with no Python and no GIL inside it."""
+"""Runs a recorded forward pass. Each thread makes one call for a step, which runs no Python and holds no GIL."""
 
 import hashlib
 from collections.abc import Callable
@@ -15,14 +15,17 @@ from lora_cache.kernels.cpu.primitives import fetch_and_add, integers, load_shar
 from lora_cache.kernels.cpu.product import product_tasks, run_product
 from lora_cache.kernels.cpu.records import ATTEND, LOOK_UP, PRODUCT
 
-COUNTER_STRIDE = 8  # one cache line each
+COUNTER_STRIDE = 8  # Each counter gets its own cache line.
 _SPINS_BEFORE_YIELDING = 20_000
 
 RunPhases = Callable[[NDArray[Any], NDArray[Any], NDArray[Any], int, NDArray[Any]], None]
 
 
 def _sources_digest() -> str:
-    """Numba notices changes only to the file of the function that it caches, so this covers all that it inlines."""
+    """Hashes every source file that the kernels inline.
+
+    Numba's cache notices a change only in the file of the cached function itself.
+    """
     package = Path(__file__).parents[2]
     shared = ("adapters/layout.py", "step/batch.py", "step/limits.py")
     files = [*sorted(Path(__file__).parent.glob("*.py")), *(package / name for name in shared)]
@@ -34,12 +37,15 @@ def phase_runner() -> RunPhases:
     digest = _sources_digest()
 
     def run_phases(phases: Any, steps: Any, counters: Any, thread: int, marker: Any) -> None:
-        """Each thread starts on its own share of a phase's tasks, then helps with the others' shares.
+        """Runs one thread's part of a step.
 
-        A phase ends when its tasks have, whoever ran them, so a thread that is late or absent holds nobody up.
-        `counters` is zeroed [phases, threads + 1, COUNTER_STRIDE]: tasks taken from each share, then tasks finished.
+        In each phase, the thread starts on its own share of the tasks and then helps with the other shares. A phase
+        ends when all its tasks have, whichever thread ran them, so a late or absent thread delays nothing.
+
+        `counters` is a zeroed array of [phases, threads + 1, COUNTER_STRIDE]. For each phase it counts the tasks taken
+        from each share, and then the tasks finished.
         """
-        _ = digest  # a closure's variables are part of its key in Numba's cache
+        _ = digest  # A closure's variables are part of its key in Numba's cache.
         step = steps[0]
         arena, threads, scratch = stored(step.arena, marker), step.threads, step.scratch + thread * step.scratch_bytes
         for index in range(len(phases)):
@@ -73,10 +79,10 @@ def phase_runner() -> RunPhases:
             while load_shared(finished) < tasks:
                 spins += 1
                 if spins > _SPINS_BEFORE_YIELDING:
-                    yield_core()  # the thread that holds the last task may be waiting for a core
+                    yield_core()  # The thread that has the last task may be waiting for a core.
 
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return cast(RunPhases, numba.njit(cache=True, **options)(run_phases))
-    except RuntimeError:  # there is no folder that Numba may write to, so every start compiles
+    except RuntimeError:  # Numba has no folder that it may write to, so every start compiles.
         return cast(RunPhases, numba.njit(**options)(run_phases))

@@ -1,4 +1,7 @@
-"""SGMV: each tile of rows against its own adapter, read in place at its true rank."""
+"""SGMV (segmented gather matrix-vector multiplication) applies each tile's own adapter to its rows.
+
+An adapter is read where it lies in the arena, and is never padded to a common rank.
+"""
 
 from lora_cache.adapters.layout import MODULE_COLUMNS, RANK, ROW_OFFSET
 from lora_cache.kernels.cpu.primitives import Pointer, address_of, floats, integers, kernel, stored
@@ -27,7 +30,7 @@ def multiply_strips(
     rows: int, depth: int, columns: int, x: Pointer, x_stride: int, base: Pointer, offsets: Pointer,
     y: Pointer, y_stride: int, accumulate: bool, ahead: int,
 ) -> None:  # fmt: skip
-    """`multiply_gathered` over any number of columns. It reads and writes up to the next whole strip."""
+    """Runs `multiply_gathered` over any number of columns. It reads and writes up to the end of the last strip."""
     column = 0
     while column < columns:
         width = WIDE if rows <= WIDE_ROWS and column + WIDE * STRIP_COLUMNS <= columns else 1
@@ -58,12 +61,12 @@ def _shrink(
 
 @kernel
 def apply_adapter(phase: Record, step: Record, tile: Pointer, arena: Pointer, shrunk: Pointer) -> None:
-    """delta[tile's rows] = scale * B A x, for each of the stacked modules that the tile's adapter targets."""
+    """Computes delta[tile's rows] = scale * B A x, for each stacked module that the tile's adapter targets."""
     linear, first_row, rows = phase.linear, tile[FIRST_ROW], tile[ROW_COUNT]
     layout = integers(step.layouts) + 2 * tile[LAYOUT]
     x = floats(phase.source.address) + first_row * phase.source.stride
     delta = floats(phase.delta.address) + first_row * phase.delta.stride
-    # Left to right, so that a module writes over what its neighbour's last strip spilled.
+    # The modules go from left to right, so that each overwrites what its neighbour's last strip wrote past its end.
     for index in range(linear.modules):
         target, width = linear.first_target + index, integers(linear.widths)[index]
         module = integers(layout[0]) + target * MODULE_COLUMNS
@@ -90,7 +93,7 @@ def apply_adapter(phase: Record, step: Record, tile: Pointer, arena: Pointer, sh
 
 @kernel
 def list_lines(lines: Pointer, count: int, limit: int, start: int, end: int) -> int:
-    """Appends the cache lines from address `start` to `end`, as far as `limit` allows. Returns the new count."""
+    """Appends the cache lines from address `start` to `end`, up to `limit` lines in all. Returns the new count."""
     start -= start % LINE_BYTES
     added = min(limit - count, (end - start + LINE_BYTES - 1) // LINE_BYTES)
     for line in range(added):
@@ -103,7 +106,10 @@ def list_adapter_lines(
     phase: Record, step: Record, rows: Record, arena: Pointer, start: int, end: int, unit: int,
     lines: Pointer, count: int, limit: int,
 ) -> int:  # fmt: skip
-    """Appends what `apply_adapter` will read for tiles start / unit to end / unit. Parts go by rank row."""
+    """Appends the cache lines that `apply_adapter` will read for the tiles from start / unit to end / unit.
+
+    A fraction of a tile stands for that fraction of its adapter's rank rows.
+    """
     linear = phase.linear
     for tile_index in range(start // unit, min(rows.tile_count, (end + unit - 1) // unit)):
         tile = integers(rows.tiles) + tile_index * SEGMENT_COLUMNS

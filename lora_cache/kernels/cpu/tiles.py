@@ -11,22 +11,25 @@ from numba import types
 from numba.core import cgutils
 
 from lora_cache.kernels.cpu.primitives import I8, I16, I64, call_llvm, emit_prefetch, instruction, load_widened
-from lora_cache.kernels.cpu.vectors import LANES, VECTOR, WORDS, constant, fma, fold_lanes, spread
+from lora_cache.kernels.cpu.vectors import LANES, VECTOR, WORDS, broadcast, constant, fma, reduce_lanes
 
-PANEL_COLUMNS = max(16, 2 * LANES)  # base weights are packed in panels of this many outputs
-STRIP_COLUMNS = 16  # what `multiply_gathered` and `multiply_blocks` cover
+PANEL_COLUMNS = max(16, 2 * LANES)  # The base weights are packed in panels of this many outputs.
+STRIP_COLUMNS = 16  # `multiply_gathered` and `multiply_blocks` compute strips of this many outputs.
 TILE_ROWS = 6
-WIDE = 4  # up to WIDE_ROWS rows take this many strips at once, and a lone row panels, or they would wait on their sums
+# A tile of few rows computes this many groups of columns at once. With fewer accumulators, each FMA would wait for the
+# one before it. This applies to strips for up to WIDE_ROWS rows, and to panels for one row.
+WIDE = 4
 DOT_COLUMNS = 4
-# AVX-512 has twice the registers, and a strip fills only one. More than 8 rows to a panel measure slower.
+# AVX-512 has twice the registers, and a strip fills only one. A panel with more than 8 rows measured slower.
 PANEL_ROWS, WIDE_ROWS, DOT_ROWS = (8, TILE_ROWS, 6) if LANES == 16 else (TILE_ROWS, 1, 3)
 UNROLL = 4
-ROUND_PREFETCHES = PANEL_COLUMNS // 16  # in each UNROLL steps: a wider panel has more lines to fetch in as many steps
+# A round of UNROLL steps prefetches this many cache lines. A wider panel has more lines to fetch in the same steps.
+ROUND_PREFETCHES = PANEL_COLUMNS // 16
 PACE_BITS = 16
 
 
 class _Sums:
-    """Writes the IR for a block of accumulators, `rows` by `vectors`."""
+    """Writes the IR for a block of `rows` by `vectors` accumulators."""
 
     def __init__(self, builder: Any, rows: int, vectors: int) -> None:
         self.builder = builder
@@ -37,10 +40,10 @@ class _Sums:
 
 
 class _Tile(_Sums):
-    """y = x @ W for `rows` rows and `width` groups of `columns`, one k at a time.
+    """Writes the IR of y = x @ W for `rows` rows and `width` groups of `columns`, one input k at a time.
 
-    Two bfloat16 weights share a word: a shift widens the even one and a mask the odd one, in half the instructions
-    that widening them in order takes. Their sums are shuffled back into order, once, at the end.
+    Two bfloat16 weights share a 32-bit word. A shift widens the even one and a mask widens the odd one, which takes
+    half as many instructions as widening them in order. The sums are shuffled back into order once, at the end.
     """
 
     def __init__(self, builder: Any, rows: int, width: int, columns: int, weights: Any) -> None:
@@ -51,7 +54,7 @@ class _Tile(_Sums):
     def add_outer_product(self, x: Any, x_stride: Any, k: Any, groups: list[Any]) -> None:
         builder, weights = self.builder, [vector for group in groups for vector in self._widen(group)]
         for row, sums in enumerate(self.sums):
-            value = spread(builder, builder.load(builder.gep(_at(builder, x, x_stride, row), [k])))
+            value = broadcast(builder, builder.load(builder.gep(_at(builder, x, x_stride, row), [k])))
             for total, weight in zip(sums, weights, strict=True):
                 self.add_product(total, value, weight)
 
@@ -89,7 +92,7 @@ def _at(builder: Any, base: Any, stride: Any, row: int, column: int = 0) -> Any:
 def _for_each_shape(
     builder: Any, rows: Any, width: Any, most_rows: int, most_wide_rows: int, emit: Callable[[int, int], None]
 ) -> None:
-    """Writes `emit(rows, width)` for every count of narrow rows and of wide ones, and picks among them."""
+    """Calls `emit(rows, width)` to write code for each possible shape of tile, and a switch that picks among them."""
     end = builder.append_basic_block()
     switch = builder.switch(builder.select(builder.icmp_signed("==", width, I64(WIDE)), builder.neg(rows), rows), end)
     for case in filter(None, range(-most_wide_rows, most_rows + 1)):
@@ -105,8 +108,8 @@ def _for_each_shape(
 def multiply_panels(*_: Any) -> Any:
     """y[:rows, :width * PANEL_COLUMNS] = x[:rows, :depth] @ panels, each of which is [depth, PANEL_COLUMNS].
 
-    It prefetches the addresses in `upcoming` as it goes, so that memory works while the arithmetic does. Each round of
-    UNROLL steps moves on in that list by `pace`, which has PACE_BITS bits of fraction.
+    The loop also prefetches the addresses in `upcoming`, so that memory traffic overlaps the arithmetic. Each round of
+    UNROLL steps advances in that list by `pace`, a fixed-point number with PACE_BITS fractional bits.
     """
 
     def emit(builder: Any, *arguments: Any) -> None:
@@ -212,7 +215,7 @@ def dot_gathered(*_: Any) -> Any:
                         tile.add_product(sums[column], value, weight)
             for row, sums in enumerate(tile.sums):
                 for column, total in enumerate(sums):
-                    dot = fold_lanes(builder, builder.load(total), builder.fadd)
+                    dot = reduce_lanes(builder, builder.load(total), builder.fadd)
                     builder.store(dot, _at(builder, y, y_stride, row, column))
 
         with builder.if_else(builder.icmp_signed("==", rows, I64(1))) as (one_row, several_rows):

@@ -1,4 +1,4 @@
-"""Explicit vectors of the host's own width, as LLVM IR, and the softmax that is written in them."""
+"""Writes LLVM IR for vectors of the processor's own width, and for the softmax that uses them."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from lora_cache.kernels.cpu.primitives import F32, I32, I64, call_llvm, instruct
 
 
 def _float_lanes() -> int:
-    """Of the processor that Numba compiles for: 16 with AVX-512, 8 with AVX, and 4 with NEON or SSE."""
+    """Returns the float32 lanes of Numba's target processor: 16 with AVX-512, 8 with AVX, and 4 with NEON or SSE."""
     features = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
     enabled = features.split(",")
     return 16 if "+avx512f" in enabled else 8 if "+avx" in enabled else 4
@@ -25,7 +25,7 @@ def constant(kind: Any, value: float) -> Any:
     return kind([value] * LANES if isinstance(kind, ir.VectorType) else value)
 
 
-def spread(builder: Any, value: Any) -> Any:
+def broadcast(builder: Any, value: Any) -> Any:
     empty = ir.VectorType(value.type, LANES)(None)
     return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, WORDS(None))
 
@@ -34,7 +34,7 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.fmuladd.{f'v{LANES}' if a.type == VECTOR else ''}f32", a.type, a, b, c)
 
 
-def fold_lanes(builder: Any, vector: Any, combine: Any) -> Any:
+def reduce_lanes(builder: Any, vector: Any, combine: Any) -> Any:
     while (half := vector.type.count // 2) > 0:
         picks = [ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half)]
         vector = combine(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
@@ -42,7 +42,10 @@ def fold_lanes(builder: Any, vector: Any, combine: Any) -> Any:
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
-    """x is clamped to [-60, 88]: below that, products would be denormal, which some processors take slowly."""
+    """Writes the IR of e^x, with x clamped to [-60, 88].
+
+    Below -60, later products would be denormal, which is slow on some processors.
+    """
     words = WORDS if x.type == VECTOR else I32
 
     def real(value: float) -> Any:
@@ -53,7 +56,7 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     # Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves it in the low bits.
     shifted = fma(builder, x, real(1 / math.log(2)), real(1.5 * 2**23))
     n = builder.fsub(shifted, real(1.5 * 2**23))
-    ln2_high = 355 / 512  # n times this is exact
+    ln2_high = 355 / 512  # The product of n and this part of ln 2 is exact.
     remainder = fma(builder, n, real(ln2_high - math.log(2)), fma(builder, n, real(-ln2_high), x))
     series = real(1 / 720)
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
@@ -64,21 +67,22 @@ def _emit_exp(builder: Any, x: Any) -> Any:
 
 @instruction
 def exp(x: Any) -> Any:
-    """e^x in float32, to about three units in the last place, as arithmetic that a loop can vectorise."""
+    """Computes e^x in float32, to about three units in the last place, with arithmetic that a loop can vectorise."""
     assert x == types.float32
     return types.float32, _emit_exp
 
 
 @instruction
-def weigh_scores(*_: Any) -> Any:
-    """Turns scores[start:end] into exp(score - peak) within [seen_start, seen_end), and zero outside it.
+def softmax_weights(*_: Any) -> Any:
+    """Replaces scores[start:end] with exp(score - peak) within [seen_start, seen_end), and with zero outside it.
 
-    `peak` is the larger of the one given and the largest score seen. Returns it, and the sum of the weights. `start`
-    must be a multiple of LANES, so that a score's lane, and with it the sum, depends on its position alone.
+    The new peak is the larger of the given `peak` and the largest score in that range. The result is the new peak and
+    the sum of the weights. `start` must be a multiple of LANES, so that a score's lane depends only on its position,
+    and the sum is always taken in the same order.
     """
 
     def emit(builder: Any, scores: Any, start: Any, end: Any, seen_start: Any, seen_end: Any, peak: Any) -> Any:
-        low, high = (spread(builder, builder.trunc(bound, I32)) for bound in (seen_start, seen_end))
+        low, high = (broadcast(builder, builder.trunc(bound, I32)) for bound in (seen_start, seen_end))
 
         def larger(a: Any, b: Any) -> Any:
             return builder.select(builder.fcmp_ordered(">", a, b), a, b)
@@ -86,21 +90,21 @@ def weigh_scores(*_: Any) -> Any:
         def fold(initial: Any, combine: Any, value_of: Any) -> Any:
             result = cgutils.alloca_once_value(builder, initial)
             with cgutils.for_range_slice(builder, start, end, I64(LANES)) as (first, _):
-                keys = builder.add(spread(builder, builder.trunc(first, I32)), WORDS(list(range(LANES))))
+                keys = builder.add(broadcast(builder, builder.trunc(first, I32)), WORDS(list(range(LANES))))
                 seen = builder.and_(builder.icmp_signed(">=", keys, low), builder.icmp_signed("<", keys, high))
                 builder.store(combine(value_of(builder.gep(scores, [first]), seen), builder.load(result)), result)
-            return fold_lanes(builder, builder.load(result), combine)
+            return reduce_lanes(builder, builder.load(result), combine)
 
         def score(place: Any, seen: Any) -> Any:
             return builder.select(seen, load_widened(builder, place, LANES), constant(VECTOR, -math.inf))
 
         def weight(place: Any, seen: Any) -> Any:
-            shifted = builder.fsub(load_widened(builder, place, LANES), spread(builder, peak))
+            shifted = builder.fsub(load_widened(builder, place, LANES), broadcast(builder, peak))
             weights = builder.select(seen, _emit_exp(builder, shifted), VECTOR(None))
             builder.store(weights, builder.bitcast(place, VECTOR.as_pointer()), align=4)
             return weights
 
-        peak = fold(spread(builder, peak), larger, score)
+        peak = fold(broadcast(builder, peak), larger, score)
         return cgutils.pack_array(builder, [peak, fold(VECTOR(None), builder.fadd, weight)])
 
     return types.UniTuple(types.float32, 2), emit

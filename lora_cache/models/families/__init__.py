@@ -8,7 +8,7 @@ from lora_cache.models.families import gemma, gpt2, internlm2, llama, mistral, p
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.spec import ModelSpec
 
-# By `model_type`: the class that generates text, the config's defaults, and the function that reads the config.
+# This maps each `model_type` to its causal LM class, its config's defaults, and the function that reads its config.
 FAMILIES: dict[str, tuple[str, dict[str, Any], Callable[[Fields], ModelSpec]]] = {
     "llama": ("LlamaForCausalLM", llama.DEFAULTS, llama.spec),
     "mistral": ("MistralForCausalLM", mistral.DEFAULTS, mistral.spec),
@@ -45,5 +45,5 @@ def spec_from_config(values: dict[str, Any]) -> ModelSpec:
 
 
 def name_in_spec(spec: ModelSpec, saved_name: str) -> str | None:
-    """What the spec calls a module or tensor of a checkpoint or an adapter. None if text never passes through it."""
+    """Returns the spec's name for a saved module or tensor, or None if text never passes through it."""
     return gemma.name_in_text_model(saved_name) if spec.family == "gemma3" else saved_name

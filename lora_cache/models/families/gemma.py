@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: norms on both sides of each block, and windows in most layers."""
+"""Gemma 2 and 3 have norms on both sides of each block, and sliding windows in many layers."""
 
 import re
 from dataclasses import replace
@@ -42,7 +42,7 @@ def gemma2_spec(config: Fields) -> ModelSpec:
 
 
 def gemma3_spec(config: Fields) -> ModelSpec:
-    """Layers with a window have a RoPE of their own, which is never scaled."""
+    """Builds the spec of Gemma 3's text model. Its sliding-window layers have their own RoPE, which is never scaled."""
 
     def blocks_with_rope(kind: str, theta: str, scaling: dict[str, object]) -> Blocks:
         parameters = config.section("rope_parameters").section(kind).values | scaling
@@ -57,7 +57,10 @@ def gemma3_spec(config: Fields) -> ModelSpec:
 
 
 def gemma3_with_vision_spec(config: Fields) -> ModelSpec:
-    """The text model inside Gemma 3 4B and larger. Around it, transformers applies no soft cap."""
+    """Builds the spec of the text model inside Gemma 3 4B and larger.
+
+    For these, transformers does not cap the logits.
+    """
     text = config.section("text_config")
     outer = {name: config.get(name) for name in ("model_type", "tie_word_embeddings")}
     spec = gemma3_spec(Fields(GEMMA3_DEFAULTS | text.values | outer, text.what))
@@ -65,7 +68,10 @@ def gemma3_with_vision_spec(config: Fields) -> ModelSpec:
 
 
 def name_in_text_model(name: str) -> str | None:
-    """A name in Gemma 3 with vision, old or new, as the text model has it. None for what only an image reaches."""
+    """Returns the text model's name for a tensor of Gemma 3 with vision, saved in the old or the new layout.
+
+    Returns None for a tensor that only images pass through.
+    """
     if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
         return None
     return re.sub(r"^(model\.)language_model\.|^language_model\.", r"\1", name)

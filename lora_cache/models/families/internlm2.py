@@ -14,10 +14,11 @@ DEFAULTS = LLAMA_DEFAULTS | {"vocab_size": 103168, "bias": True}
 
 def spec(config: Fields) -> ModelSpec:
     rope = rope_fields(config)
-    if rope.get("rope_type") == "dynamic":  # it changes nothing up to max_position_embeddings, the most that is served
+    # Dynamic RoPE changes nothing within max_position_embeddings, and no longer request is served.
+    if rope.get("rope_type") == "dynamic":
         config = Fields(config.values | {"rope_scaling": rope.values | {"rope_type": "default"}}, config.what)
     blocks = Blocks(config)
-    # The checkpoint holds, for each KV head: its query heads, its key, its value.
+    # For each KV head, the checkpoint holds its query heads, then its key, then its value.
     rows = np.arange(blocks.query_size + 2 * blocks.kv_size).reshape(blocks.kv_heads, -1, blocks.head_size)
     row_order = tuple(np.concatenate([rows[:, :-2], rows[:, -2], rows[:, -1]], axis=None).tolist())
     model = blocks.model([_layer(blocks, index, row_order) for index in blocks.layer_indices])

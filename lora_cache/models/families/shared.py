@@ -47,7 +47,7 @@ def refuse_flags(config: Fields, *names: str) -> None:
 
 
 def sliding_layers(config: Fields, by_default: Callable[[int], bool]) -> list[bool]:
-    """Which layers have a window: as `layer_types` lists or, in older configs, by the family's own rule."""
+    """Says which layers have a sliding window. It follows `layer_types`, or the family's rule in older configs."""
     count, kinds = config.count("num_hidden_layers", most=MAX_LAYERS), config.get("layer_types")
     if kinds is None:
         return [by_default(index) for index in range(count)]
