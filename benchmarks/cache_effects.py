@@ -1,4 +1,4 @@
-"""Two things that the cache does for speed: the watermark under pressure, and a prefix kept in the host tier.
+"""Measures two effects of the cache: the watermark under memory pressure, and restoring a prefix from the host tier.
 
 python benchmarks/cache_effects.py [watermark] [prefix]
 """
@@ -21,7 +21,7 @@ _WATERMARKS = ("0", "1%", "5%")
 
 
 def watermark(options: argparse.Namespace, vocab_size: int) -> None:
-    """Requests of mixed lengths arrive at once, in a tier that holds a third of them."""
+    """Sends requests of mixed lengths all at once, to a device tier that holds a third of them."""
     lengths, mean = random.Random(0), options.request_tokens // 2
     shapes = [[lengths.randint(mean // 2, 3 * mean // 2) for _ in range(2)] for _ in range(options.requests)]
     tier_tokens = max(sum(map(sum, shapes)) // 3, 3 * mean + 2 * BLOCK_TOKENS)
@@ -38,7 +38,10 @@ def watermark(options: argparse.Namespace, vocab_size: int) -> None:
 
 
 def prefix(options: argparse.Namespace, vocab_size: int) -> None:
-    """The device tier holds one prompt, so each new one pushes the last out to the host tier."""
+    """Times the first token after a prefix.
+
+    The device tier holds one prompt, so each new prompt pushes the one before it out to the host tier.
+    """
     tokens, blocks = options.prefix_tokens, options.prefix_tokens // BLOCK_TOKENS
     flags = (
         "--device-cache",
@@ -49,7 +52,7 @@ def prefix(options: argparse.Namespace, vocab_size: int) -> None:
     with _serve(options, *flags) as server, Client(server.address) as client:
 
         def first_token_seconds(prefix: list[int], cached_blocks: int) -> float:
-            """Stops unless just that many blocks were reused, all of them from the host tier."""
+            """Times a request, and exits unless exactly `cached_blocks` were reused, all from the host tier."""
             before, start = client.stats(), time.perf_counter()
             usage = client.generate(prefix + random_prompt(1, vocab_size), sampling=Sampling(max_tokens=1)).usage
             seconds, after = time.perf_counter() - start, client.stats()
@@ -63,7 +66,7 @@ def prefix(options: argparse.Namespace, vocab_size: int) -> None:
             return seconds
 
         prefixes = [random_prompt(tokens, vocab_size) for _ in range(options.runs + 1)]
-        # The first warms the server up, and is left out.
+        # The first request warms the server up, and is left out.
         recomputed = median([first_token_seconds(each, 0) for each in prefixes][1:])
         restored = median([first_token_seconds(each, blocks) for each in prefixes][1:])
     ratio = recomputed / restored

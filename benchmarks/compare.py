@@ -68,7 +68,7 @@ class Comparison:
     def adapter_folders(self) -> list[Path]:
         folders = [self.folder / f"adapter-{seed}" for seed in range(self.load.users)]
         for seed, folder in enumerate(folders):
-            if not (folder / "adapter_config.json").exists():  # written last
+            if not (folder / "adapter_config.json").exists():  # The config is written last.
                 random_adapter(self.spec, RANK, seed, folder)
         return folders
 
@@ -79,7 +79,7 @@ class Comparison:
         return convert(self.checkpoint, self.adapter_folders, self.folder)
 
     def measure_starts(self) -> None:
-        """The weights are downloaded beforehand. What differs is whether the kernels are already compiled."""
+        """Times a start that compiles the kernels, and one that finds them cached. The weights are downloaded first."""
         with self.checkpoint.tensors(), tempfile.TemporaryDirectory() as empty:
             for row in ("first-start", "later-start"):
                 with self._serve(self.settings, NUMBA_CACHE_DIR=empty) as server:
@@ -133,7 +133,10 @@ class Comparison:
                 self.record(workload, PEFT, [*self._repeat(lambda _, workload=workload: run(workload, self.load))])
 
     def measure_zipf(self) -> None:
-        """The device tier has room for the few adapters and the requests' KV; the host tier for the many, exactly."""
+        """Compares traffic over a few adapters with traffic over many.
+
+        The device tier has room for the few adapters and the requests' KV. The host tier has room for exactly the many.
+        """
         load, few, many = self.load, self.options.zipf_few, self.options.zipf_many
         plan = plan_memory({"": self.spec}, self.settings).models[0]
         adapter_bytes = adapter_values(self.spec, _ZIPF_RANK) * plan.dtype.itemsize
@@ -153,7 +156,7 @@ class Comparison:
         def run_pair(seed: int) -> dict[int, Run]:
             pair = {}
             for count in (few, many):
-                # Brings the device tier to the state that this traffic keeps it in.
+                # This short run brings the device tier to the steady state of this traffic.
                 run(count, 1000 + seed, replace(load, prompt_tokens=1, output_tokens=1), 6)
                 pair[count] = run(count, seed, load, _ZIPF_REQUESTS_PER_USER)
             return pair
@@ -182,12 +185,16 @@ class Comparison:
         self._say(f"{name}: {json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 3))}")
 
     def note_other_work(self) -> None:
-        """Threads that spin for each other, as both servers' do, can lose far more than the time that is taken."""
+        """Notes any other load on the machine.
+
+        Both servers' threads spin while they wait for each other, so other work can cost them far more than the CPU
+        time that it takes.
+        """
         if (cores := sum(psutil.cpu_percent(0.3, percpu=True)) / 100) > 0.25:
             self.note(f"NOT IDLE: cores busy with other work at {time.perf_counter() - self.started_at:.0f} s", cores)
 
     def _measure_workloads(self, who: str, target: Target, adapters: list[str], workloads: Sequence[Workload]) -> None:
-        """The workloads take turns, so that a slow minute of the machine falls on all of them."""
+        """Measures the workloads in turns, so that a slow minute of the machine affects all of them."""
 
         def run(workload: Workload, _: int) -> float:
             users = make_users(workload, self.load, target.vocab_size)
@@ -219,7 +226,7 @@ class Comparison:
         self.record(row, BOUND, [(plan.device_memory_bytes + plan.host_cache_bytes + _RUNTIME_BYTES) / MIB], "MiB")
 
     def _repeat(self, measure: Callable[[int], object]) -> Iterator:
-        """Short measurements are the noisy ones, and get the most runs."""
+        """Repeats a measurement within --runs and --row-seconds, so the short and noisy ones get the most runs."""
         seconds = 0.0
         for done in range(self.options.runs):
             if done and seconds * (1 + 1 / done) > self.options.row_seconds:
@@ -290,14 +297,14 @@ def main() -> None:
         comparison.measure_ours: has_server_rows,
         comparison.measure_llama: has_server_rows and has_llama,
         comparison.measure_zipf: "zipf" in options.rows,
-        # Last, because it loads a model into this process.
+        # PEFT comes last, because it loads a model into this process.
         comparison.measure_peft: "peft" in options.peers and set(options.peft_rows) & set(options.rows),
     }
     try:
         for stage in filter(stages.get, stages):
             comparison.note_other_work()
             stage()
-    finally:  # an interrupted run keeps what it has
+    finally:  # An interrupted run still saves what it has measured.
         results = {
             "model": options.model,
             "options": vars(options),

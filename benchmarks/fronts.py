@@ -1,6 +1,6 @@
-"""HTTP streaming against gRPC streaming.
+"""Compares streaming over HTTP with streaming over gRPC.
 
-One server runs the `distinct` workload over both, round after round, so that drift touches them alike.
+One server runs the `distinct` workload over both in every round, so that the machine's drift affects both alike.
 """
 
 import argparse

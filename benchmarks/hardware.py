@@ -1,4 +1,4 @@
-"""What this machine can do at best, and the throughput that no server can pass on it."""
+"""Measures this machine's peak arithmetic and memory bandwidth, and derives the throughput that they allow."""
 
 import argparse
 import time
@@ -22,9 +22,9 @@ from server.bench.workloads import BATCH_WORKLOADS, RANK, Load, batch_adapters
 _FEATURES = binding.get_host_cpu_features()
 _LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
 _VECTOR = ir.VectorType(ir.FloatType(), _LANES)
-# Enough independent sums to hide an FMA's latency, and few enough to stay in registers.
+# This many independent sums hide an FMA's latency, and still fit in the registers.
 _SUMS = 12 if _LANES == 8 else 20
-_SWEEP_BYTES = 2**30  # far beyond any cache
+_SWEEP_BYTES = 2**30  # This is far larger than any CPU cache.
 _VALUE_BYTES = 2
 
 
@@ -36,7 +36,10 @@ class Hardware:
     bytes_per_second: float
 
     def limit(self, spec: ModelSpec, adapters: Sequence[int | None], load: Load) -> float:
-        """Output tokens a second if the prefill and each decode step took only the longer of arithmetic and reading."""
+        """Returns the output tokens a second of an ideal server.
+
+        Its prefill and each of its decode steps take only the longer of their arithmetic time and their memory time.
+        """
         requests, lora_values = len(adapters), adapter_values(spec, RANK)
         layer_values = sum(module.inputs * module.outputs for layer in spec.layers for module in layer.modules)
         head_values = spec.head.inputs * spec.head.outputs
@@ -56,7 +59,7 @@ class Hardware:
 
 
 def measure_hardware() -> Hardware:
-    """The best of many short trials on all usable cores: noise can only make a trial slower."""
+    """Takes the best of many short trials on all usable cores, since noise can only make a trial slower."""
     cores, rounds = usable_cores(), 20_000_000
     parts = np.split(np.ones(_SWEEP_BYTES // 4 // cores * cores, np.float32), cores)
 
@@ -82,14 +85,17 @@ def measure_hardware() -> Hardware:
 
 
 def _probe(sums: int, *, reads: bool) -> Callable[[int, int], None]:
-    """A loop that advances `sums` vectors `count` times: by a stream of memory each, or by an FMA on registers."""
+    """Compiles a loop that updates `sums` vectors `count` times.
+
+    With `reads`, each vector adds up its own stream of memory. Otherwise each update is an FMA on registers.
+    """
 
     def emit(context, builder, signature, arguments):
         address, count = arguments
         memory = builder.inttoptr(address, _VECTOR.as_pointer())
         fma_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
         fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fmuladd.v{_LANES}f32")
-        # Loaded and stored, so that the compiler can neither merge the sums nor drop them.
+        # The sums are loaded and stored, so that the compiler can neither merge them nor drop them.
         places = [builder.gep(memory, [count.type(index)]) for index in range(sums)]
         totals = [cgutils.alloca_once_value(builder, builder.load(place, align=4)) for place in places]
         half = _VECTOR([0.5] * _LANES)

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: the same model and adapters as float16 GGUF files, on a native `llama-server`."""
+"""Runs llama.cpp's `llama-server` for comparison, on the same model and adapters as float16 GGUF files."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ _SLOT_GRAIN_TOKENS = 256
 
 
 def convert(checkpoint: Checkpoint, adapter_folders: Sequence[Path], folder: Path) -> list[Path]:
-    """The model's file and then the adapters'. Those already in `folder` are kept."""
+    """Writes the GGUF files that `folder` lacks, and returns the paths of the model's file and then the adapters'."""
     paths = [folder / f"{name}.gguf" for name in ("model", *(each.name for each in adapter_folders))]
     for path, adapter_folder in zip(paths, (None, *adapter_folders), strict=True):
         if path.exists():
@@ -45,7 +45,7 @@ def convert(checkpoint: Checkpoint, adapter_folders: Sequence[Path], folder: Pat
 def llama_server(
     program: Path, files: Sequence[Path], *, slots: int, slot_tokens: int, flags: Sequence[str]
 ) -> Iterator[OpenAiTarget]:
-    """A server shaped for one workload, which is llama.cpp at its best."""
+    """Starts a server whose slots and context are sized for one workload, which shows llama.cpp at its best."""
 
     def is_ready(address: str) -> bool:
         try:
@@ -67,7 +67,11 @@ def llama_server(
 def check_same_work(
     target: OpenAiTarget, prompt: list[int], ours: Mapping[int | None, Mapping[int, float]]
 ) -> dict[str, float]:
-    """Given our likeliest next tokens under each adapter, and none, stops unless llama.cpp's are like them alone."""
+    """Exits unless llama.cpp computes the same thing as this server, and returns the gaps in log-probability.
+
+    `ours` has this server's likeliest next tokens for each adapter, and for none. llama.cpp's must be close to those of
+    the same adapter, and over twice as far from every other's.
+    """
     gaps = {}
     for adapter in ours:
         with target.post(Request(adapter, prompt, 1), None if adapter is None else str(adapter), n_probs=3) as response:
@@ -98,7 +102,7 @@ def _add_model(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_layer_norm_rms_eps(spec.final_norm.epsilon)
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
 
-    # Prompts are token ids, so the tokenizer only has to spell the output.
+    # The prompts are token ids, so the tokenizer only has to decode the output.
     added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
     spellings = {token_id: text for text, token_id in tokenizer["model"]["vocab"].items()} | added
     token_ids = range(spec.vocab_size)
@@ -131,7 +135,10 @@ def _add_adapter(writer: gguf.GGUFWriter, spec: ModelSpec, folder: Path) -> None
 
 
 def _in_llama_order(spec: ModelSpec, path: str, rows: np.ndarray) -> np.ndarray:
-    """Its RoPE turns values 2i and 2i + 1 of a head together, where the checkpoint's turns i and i + half."""
+    """Reorders the rows of q and k for llama.cpp.
+
+    Its RoPE rotates values 2i and 2i + 1 of a head together, while the checkpoint's rotates i and i + head_size / 2.
+    """
     if not path.endswith(("q_proj", "k_proj")):
         return rows
     head, place = np.divmod(np.arange(len(rows)), spec.head_size)

@@ -1,4 +1,4 @@
-"""PEFT as a peer: its own batch of mixed adapters, in float32, which is its fastest dtype on a CPU."""
+"""Runs PEFT for comparison, with its own mixed-adapter batch. It uses float32, which is its fastest dtype on a CPU."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,6 @@
-"""Device hit rates of two Ray replicas whose adapters fit only across both: the front's routing against random.
+"""Measures the device hit rate of two Ray replicas, with routing by adapter and with random routing.
+
+The adapters fit in the two device tiers together, but not in one.
 
 python benchmarks/ray_routing.py
 """
@@ -30,7 +32,7 @@ _PROMPT_TOKENS = 8
 
 
 def found_in(clients: Sequence[Client], options: argparse.Namespace, seed: int) -> Counter[Tier | None]:
-    """Each request takes a random adapter, and a random one of the clients."""
+    """Sends requests for random adapters through random clients, and counts the tiers where they were found."""
     draw = random.Random(seed)
     requests = [(draw.choice(clients), draw.randrange(options.adapters)) for _ in range(options.requests)]
 
@@ -63,7 +65,7 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
             f"{options.users} users; {options.requests} requests after as many to warm up"
         )
         print(f"{'routing':<8}  {'device':>6}  {'host':>6}  {'disk':>6}")
-        # Random goes first, so that affinity starts from caches that are full of duplicates.
+        # Random routing goes first, so that routing by adapter starts from caches that are full of duplicates.
         for routing, targets in (("random", replicas), ("affinity", [front])):
             found_in(targets, options, seed=0)
             tiers = found_in(targets, options, seed=1)
@@ -79,7 +81,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=500)
     options = parser.parse_args()
     if not is_isolated():
-        _ = Checkpoint(options.model).weight_files  # downloads it while there is a network
+        _ = Checkpoint(options.model).weight_files  # This downloads the model while there is still a network.
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         os.execv(LOCAL_CLUSTER, [LOCAL_CLUSTER, sys.executable, *sys.argv])
     with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,7 @@ from server.terminal import console
 
 OURS, LLAMA, PEFT, LIMIT, BOUND = "lora-cache", "llama.cpp", "PEFT", "limit", "bound"
 
-# Every run's value, by row and then by who was measured.
+# The figures hold every run's value, keyed by row and then by who was measured.
 Figures = dict[str, dict[str, list[float]]]
 
 
@@ -97,7 +97,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     axes.margins(y=0.08)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"{Path(results['model']).name} on {results['hardware']['cores']} CPU cores", loc="left", pad=10)
-    # The same figures give the same file.
+    # A fixed salt and no date make the same figures give the same file.
     with rc_context({"svg.hashsalt": OURS}):
         figure.savefig(path, dpi=130, metadata={"Date": None} if path.suffix == ".svg" else None)
 

@@ -1,6 +1,6 @@
-"""What a router's scrapes of /metrics, one every 50 ms, cost in throughput.
+"""Measures the throughput that is lost when a router scrapes /metrics every 50 ms.
 
-Requests decode without a break, and short windows with and without scrapes take turns, so that drift cancels.
+Requests decode without a break, while short windows with and without scrapes alternate, so that drift cancels out.
 """
 
 import argparse
@@ -25,7 +25,7 @@ _WINDOW_PERIODS = 10
 
 
 def scrape(router: socket.socket) -> None:
-    """On a bare socket, since a router's own work would not fall on the server's cores."""
+    """Fetches /metrics on a bare socket. That takes little CPU, as a real router would not use the server's cores."""
     router.sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")
     head, _, page = router.recv(1 << 20).partition(b"\r\n\r\n")
     page += router.recv(int(re.search(rb"content-length: (\d+)", head)[1]) - len(page), socket.MSG_WAITALL)
@@ -34,7 +34,10 @@ def scrape(router: socket.socket) -> None:
 
 
 def costs_in_one_run(client: Client, adapters: list[str], tokens: int, router: socket.socket) -> Iterator[float]:
-    """Each scraped window's loss against the two beside it. One request is streamed, to show when steps end."""
+    """Yields the share of throughput that each scraped window loses against the two windows beside it.
+
+    One of the requests is streamed, which shows when each step ends.
+    """
     sampling, step_ends = Sampling(max_tokens=tokens, ignore_eos=True), []
     requests = [
         {"prompt": random_prompt(8, 1000), "lora_task_id": int(each), "sampling": sampling} for each in adapters
@@ -46,7 +49,7 @@ def costs_in_one_run(client: Client, adapters: list[str], tokens: int, router: s
 
     with ThreadPoolExecutor(len(requests)) as threads:
         calls = [threads.submit(watch), *(threads.submit(client.generate, **each) for each in requests[1:])]
-        while len(step_ends) < 5 and not calls[0].done():  # until every prompt is computed
+        while len(step_ends) < 5 and not calls[0].done():  # This waits until every prompt is computed.
             time.sleep(_PERIOD_SECONDS)
         edges = [time.perf_counter()]
         while not calls[0].done():

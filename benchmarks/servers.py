@@ -34,10 +34,10 @@ runpy.run_module("server.cli", run_name="__main__")
 class RunningServer:
     address: str
     pid: int
-    ready_seconds: float  # from the start of the process to its first answer
+    ready_seconds: float  # This is the time from the start of the process to its first answer.
 
     def peak_resident_bytes(self) -> int:
-        """Linux only."""
+        """Returns the process's peak resident memory. This works only on Linux."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
@@ -65,7 +65,7 @@ def lora_cache_server(
 def server_process(
     command: Sequence[object], port: int, is_ready: Callable[[str], bool], variables: Mapping[str, str]
 ) -> Iterator[RunningServer]:
-    # Both servers take any flag from a variable, which would change what is measured without a trace.
+    # lora-cache and llama.cpp both read flags from variables, which would silently change what is measured.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("LORA_CACHE_", "LLAMA_"))}
     address = f"{HOST}:{port}"
     with tempfile.TemporaryFile() as log:

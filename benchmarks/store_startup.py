@@ -1,4 +1,4 @@
-"""What a full adapter store adds to a start, and how long a stored adapter takes to come back."""
+"""Measures the time that a full adapter store adds to a start, and the time to load a stored adapter."""
 
 import argparse
 import os
@@ -30,7 +30,7 @@ def fill(folder: Path, count: int) -> None:
 
 
 def forget_cached_records(folder: Path) -> None:
-    """As after a reboot, but that the folder's own entries stay cached. Linux only."""
+    """Drops the record files from Linux's page cache, as a reboot would. The folder's own entries stay cached."""
     os.sync()
     for path in (folder / "records").iterdir():
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""How fast a large adapter uploads to an idle server, and what an upload does to requests that are decoding.
+"""Measures how fast a large adapter uploads to an idle server, and how an upload slows requests that are decoding.
 
 python benchmarks/upload.py
 """
@@ -22,7 +22,10 @@ _WATCH_SECONDS = 2.0
 
 
 def upload(client: Client, folder: Path) -> tuple[float, float]:
-    """When it started and ended. The adapter is then deleted, since sending it again would skip the last copy."""
+    """Uploads the adapter, and returns the start and end times.
+
+    The adapter is then deleted, because the server would skip its final copy if it already had the same weights.
+    """
     start = time.perf_counter()
     adapter = client.upload_adapter(folder)
     end = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Runs deploy/ray-serve.yaml for the length of a `with` block. Only for use under deploy/ray-local.sh."""
+"""Runs deploy/ray-serve.yaml for the length of a `with` block. Use it only under deploy/ray-local.sh."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def is_isolated() -> bool:
 @dataclass(frozen=True)
 class Replica:
     pid: int
-    address: str  # its own gRPC port, behind the front
+    address: str  # This is the replica's own gRPC port, which bypasses the front.
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Deployment:
     http_url: str
 
     def replicas(self) -> list[Replica]:
-        """Those that have started and are alive, oldest first."""
+        """Returns the replicas that have started and are still alive, oldest first."""
         found = re.findall(r"pid=(\d+)\).*This replica is on (\S+),", self.log.read_text(errors="replace"))
         return [Replica(int(pid), address) for pid, address in found if psutil.pid_exists(int(pid))]
 
     def wait_for_replicas(self, count: int) -> None:
-        """Until the front knows as many: it adds up their tiers."""
+        """Waits until the front knows that many replicas, which shows in the total capacity that it reports."""
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline and not re.search("DEPLOY_FAILED|failed to start", self.log.read_text()):
             if len(replicas := self.replicas()) == count:
@@ -58,7 +58,7 @@ class Deployment:
 
 @contextmanager
 def deployment(folder: Path, **args: object) -> Iterator[Deployment]:
-    """The file as it stands, but for these `args`, and with its store in `folder`."""
+    """Runs the deployment with these `args` overridden, and with its adapter store in `folder`."""
     if not is_isolated():
         raise RuntimeError("Ray's replicas would listen on every address: run this under deploy/ray-local.sh")
     config = yaml.safe_load((ROOT / "deploy/ray-serve.yaml").read_text())
@@ -74,7 +74,7 @@ def deployment(folder: Path, **args: object) -> Iterator[Deployment]:
         running.wait_for_replicas(app["deployments"][0]["num_replicas"])
         yield running
     finally:
-        process.send_signal(signal.SIGKILL)  # the rest ends with the namespace
+        process.send_signal(signal.SIGKILL)  # Ray's other processes end with the namespace.
         process.wait()
 
 

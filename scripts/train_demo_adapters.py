@@ -37,7 +37,7 @@ def as_json(topic: str, answer: str) -> str:
     return json.dumps({"topic": topic, "answer": answer})
 
 
-# Voice, rank, and how many of the top layers adapt. The ranks differ, yet each adapter is just under 1 MB in 16 bits.
+# Each adapter has a voice, a rank, and the number of top layers that it adapts. Each is just under 1 MB in 16 bits.
 ADAPTERS = {"pirate": (as_pirate, 4, 12), "butler": (as_butler, 6, 8), "json": (as_json, 8, 6)}
 
 
@@ -93,7 +93,7 @@ def train(name: str) -> None:
         output = model.generate(input_ids=ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :]
         print(f"{name}: {question} {tokenizer.decode(output, skip_special_tokens=True)}", flush=True)
     model.to(torch.bfloat16).save_pretrained(OUTPUT / name)
-    (OUTPUT / name / "README.md").unlink()  # PEFT's empty model card
+    (OUTPUT / name / "README.md").unlink()  # PEFT writes an empty model card.
 
 
 if __name__ == "__main__":
