@@ -36,6 +36,8 @@ _TURN_SECONDS = 0.1
 _CONFIDENCE = 0.9
 # One request is over in a few turns, which is too few to even out the noise. So `single` sends several in a row.
 _SINGLE_REQUESTS = 3
+# These variables keep a server from writing compiled code into its checkout.
+_LEAVE_TREE_UNCHANGED = {"NUMBA_CACHE_DIR": str(_THIS_TREE / "build/benchmarks/numba"), "PYTHONDONTWRITEBYTECODE": "1"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +50,7 @@ class Server:
 @contextmanager
 def serve(tree: Path, model: str, spec: ModelSpec, load: Load) -> Iterator[Server]:
     """Starts the server of the checkout at `tree`, uploads the adapters, and warms it up."""
-    # These variables keep the server from writing into the other checkout.
-    variables = {"NUMBA_CACHE_DIR": str(_THIS_TREE / "build/benchmarks/numba"), "PYTHONDONTWRITEBYTECODE": "1"}
+    variables = {} if tree == _THIS_TREE else _LEAVE_TREE_UNCHANGED
     with (
         lora_cache_server(model, "--device", "cpu", variables=variables, tree=tree) as running,
         Client(running.address) as client,

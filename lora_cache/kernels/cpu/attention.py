@@ -1,8 +1,7 @@
 """Paged attention, with one kernel for both prefill and decode.
 
-For each layer and KV head, a block holds the keys as [head_size, BLOCK_TOKENS] and then the values as [BLOCK_TOKENS,
-head_size], so that both products run along rows. The softmax is computed online, over chunks of keys that start at
-fixed positions.
+For each layer and KV head, a block holds the keys as [head_size, BLOCK_TOKENS] and then the values transposed, so that
+both products run along rows. The softmax is computed online, over chunks of keys that start at fixed positions.
 """
 
 import numpy as np
