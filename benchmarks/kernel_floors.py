@@ -94,7 +94,7 @@ class Bench:
         spec, kinds = self.spec, self.phases["kind"]
         products = self.phases[kinds == records.PRODUCT]
         sizes = products["linear"]["inputs"] * products["linear"]["outputs"]
-        rows = np.where(products["sampled"], step.requests, step.requests * step.tokens)
+        rows = np.where(products["is_output"], step.requests, step.requests * step.tokens)
         lora = sum(self.layout.piece_values)
         linear = (sizes * rows).sum() + bool(step.adapters) * step.requests * step.tokens * lora
         linear_reads = sizes.sum() + step.adapters * lora

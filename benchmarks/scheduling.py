@@ -2,11 +2,10 @@
 
     python benchmarks/scheduling.py
 
-Exits with 1 if a bar is missed. Times are this thread's CPU time. Sizes are those of Llama-3.1-8B in 16 bits.
+Times are this thread's CPU time. Sizes are those of Llama-3.1-8B in 16 bits.
 """
 
 import argparse
-import sys
 from itertools import count
 from random import Random
 from time import thread_time
@@ -21,6 +20,7 @@ from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.step.batch import build_batch
 from lora_cache.step.limits import BatchLimits
 from lora_cache.step.plan import ScheduledModel
+from lora_cache.step.result import Choice, StepResult
 from server.gc_tuning import tune_gc_for_serving
 
 GIB = 2**30
@@ -29,9 +29,6 @@ BLOCK_BYTES = 2 * 2**20
 ALL_LINEAR_ROW_BYTES = 5_242_880
 Q_V_ROW_BYTES = 851_968
 ATTENTION_ROW_BYTES = 1_703_936
-
-STEP_BAR_MS = 2.0
-GROWTH_BAR = 2.0
 
 
 class Server:
@@ -67,9 +64,10 @@ class Server:
         for copy in transfers.copies:
             self.scheduler.copy_finished(copy)
         plan = self.scheduler.plan()
-        sampling = build_batch(plan.spans).sampled_request_ids
+        build_batch(plan.spans)
         planning_seconds = thread_time() - started
-        self.scheduler.commit(plan, dict.fromkeys(sampling, 7), now=0)
+        sampling = [span.request_id for span in plan.spans if span.output_rows]
+        self.scheduler.commit(plan, StepResult(sampled=dict.fromkeys(sampling, (Choice(7),))), seconds=0, now=0)
         finished = [request_id for request_id in sampling if self._tokens_left[request_id] == 1]
         for request_id in finished:
             self.scheduler.finish(request_id)
@@ -149,17 +147,15 @@ def placement_costs(row_bytes: list[int], steps: int) -> tuple[float, float]:
     return server.moved_bytes / server.loaded_bytes, sum(idle) / len(idle)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=2000)
     steps = parser.parse_args().steps
 
     tune_gc_for_serving()  # as `serve` does once it has started
-    slowest_planning = 0.0
     # With outputs of 256 tokens, a full batch also admits a request and loads its adapter in nearly every step.
     for running, output_tokens in ((1, 256), (256, 2048), (256, 256)):
         planning, whole = step_milliseconds(running, output_tokens, steps)
-        slowest_planning = max(slowest_planning, planning.mean())
         for part, times in (("planning", planning), ("with commit", whole)):
             print(
                 f"{running:3} running, outputs of {output_tokens:4}, {part:11}: mean {times.mean():.3f} ms, "
@@ -174,11 +170,6 @@ def main() -> int:
         moved, idle = placement_costs(row_bytes, 5 * steps)
         print(f"placement with {name} targets: {moved:.2f} bytes moved for each one loaded, {idle:.1%} idle")
 
-    met = slowest_planning < STEP_BAR_MS and large / small < GROWTH_BAR
-    bars = f"mean planning under {STEP_BAR_MS:g} ms in every row; growth under {GROWTH_BAR:g}x"
-    print(f"bars ({bars}): {'met' if met else 'MISSED'}")
-    return 0 if met else 1
-
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -36,18 +36,10 @@ class BlockTable:
         self._piece_bytes = (block_bytes,)
         self._model_index = model_index
 
-    @property
-    def reusable_blocks(self) -> int:
-        """The number of blocks that may come from the cache.
-
-        The last token is always computed, because its logits are not cached.
-        """
-        return (len(self._token_ids) - 1) // self._block_tokens
-
-    def cached_prefix(self) -> list[Entry]:
+    def cached_prefix(self, max_blocks: int) -> list[Entry]:
         """Returns the sequence's leading blocks that are cached in either tier."""
         found = []
-        for index in range(self.reusable_blocks):
+        for index in range(max_blocks):
             block = self._pool.published.get(self._key(index))
             if block is None:
                 break

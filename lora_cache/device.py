@@ -52,6 +52,19 @@ def upload(values: NDArray[Any], target: Tensor) -> Tensor:
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
+class Download:
+    """A copy to the host that is queued now. Waiting for it later does not wait for work that was queued after it."""
+
+    def __init__(self, source: Tensor) -> None:
+        self._values = source.to("cpu", non_blocking=True)  # torch gives such a copy a page-locked target
+        self._done = torch.cuda.current_stream().record_event() if source.is_cuda else None
+
+    def wait(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._values
+
+
 @contextlib.contextmanager
 def explain_out_of_memory(device: torch.device, purpose: str, size_bytes: int) -> Iterator[None]:
     try:

@@ -46,6 +46,8 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
         _check_real("repetition_penalty, unless 0,", sampling.repetition_penalty, _LEAST_REPETITION_PENALTY, 100)
     if 0 < sampling.max_tokens < sampling.min_tokens:
         raise InvalidArgumentError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({sampling.max_tokens})")
+    if sampling.prompt_only and (sampling.max_tokens or sampling.min_tokens):
+        raise InvalidArgumentError("prompt_only generates nothing, so it cannot go with max_tokens or min_tokens")
     if len(sampling.stop_token_ids) > vocab_size:
         raise InvalidArgumentError(f"there are more stop_token_ids than the model's {vocab_size:,} tokens")
     stop_token_ids = check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)

@@ -149,7 +149,7 @@ class Engine:
         timeout = deadline_seconds(timeout)
         vocab_size, longest = served.checkpoint.spec.vocab_size, served.limits.max_model_len
         sampling = check_sampling(Sampling() if sampling is None else sampling, vocab_size)
-        prompt_ids = prompt_token_ids(prompt, served.tokenizer, vocab_size, longest)
+        prompt_ids = prompt_token_ids(prompt, served.tokenizer, vocab_size, longest, answered=not sampling.prompt_only)
         max_tokens = sampling.max_tokens or max(DEFAULT_MAX_TOKENS, sampling.min_tokens)
         eos_ids = () if sampling.ignore_eos else served.checkpoint.eos_token_ids
         ending_ids = frozenset(token_id for token_id in (*eos_ids, *sampling.stop_token_ids) if token_id < vocab_size)
@@ -163,7 +163,7 @@ class Engine:
             lora_task_id=task_id,
             salt=check_salt(cache_salt),
             sampling=sampling,
-            max_tokens=min(max_tokens, longest - len(prompt_ids)),
+            max_tokens=1 if sampling.prompt_only else min(max_tokens, longest - len(prompt_ids)),
             ending_ids=ending_ids,
             arrived_at=now,
             deadline=None if timeout is None else now + timeout,

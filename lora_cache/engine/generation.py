@@ -82,7 +82,7 @@ class Generation:
         return output
 
     def _take(self, waiter: Waiter, whole: bool) -> Completion | None:
-        """What is unread, or None if `waiter` will be woken when there is something."""
+        """Returns what is unread. If that is not enough, returns None and keeps `waiter` to be woken later."""
         with self._lock:
             if self._error is not None and (whole or not self._unread):
                 raise self._error
@@ -100,11 +100,13 @@ class Generation:
             token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
             logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
             top_logprobs=[likeliest for delta in deltas for likeliest in delta.top_logprobs],
+            prompt_logprobs=deltas[0].prompt_logprobs,
+            prompt_top_logprobs=deltas[0].prompt_top_logprobs,
         )
 
 
 class Outbox:
-    """The engine's end. It wakes readers all at once, so that they take the GIL while the kernels run without it."""
+    """The engine's end of the generations. It wakes their readers together, when the engine does not need the GIL."""
 
     def __init__(self) -> None:
         self._waiters: list[Waiter] = []

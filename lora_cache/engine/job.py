@@ -1,14 +1,14 @@
 """A request as the engine's thread sees it, apart from its scheduling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lora_cache.engine.generation import Generation
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Completion, FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer, StopStrings
 from lora_cache.sampling.state import SamplingState
-from lora_cache.scheduler.scheduler import Request
+from lora_cache.scheduler.request import Request
 from lora_cache.step.plan import ScheduledModel
 from lora_cache.step.result import Choice
 
@@ -29,18 +29,35 @@ class Job:
     deadline: float | None
     decode: Callable[[Sequence[int]], str]
     generation: Generation
-    scheduled: Request = field(init=False)  # from its acceptance
-    brought_weights: bool = False  # so no others will do
+    scheduled: Request = field(init=False)  # set when the scheduler accepts it
+    brought_weights: bool = False  # it came with its adapter, so it must not run on any other
     started: bool = False
     last_token_at: float | None = None
+    prompt_scores: list[Choice] = field(default_factory=list)  # kept until the first piece of the answer
 
     def __post_init__(self) -> None:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
-        self._prompt_tokens = len(self.prompt_ids)
         self._detokenizer = Detokenizer(self.decode, self.prompt_ids)
         self._stops = StopStrings(self.sampling.stop)
 
     def advance(self, choice: Choice) -> Completion:
+        """Takes a sampled token, and returns the next piece of the answer."""
+        if self.sampling.prompt_only:
+            delta = Completion(
+                finish_reason=FinishReason.LENGTH, usage=self._usage(), adapter_digest=self.scheduled.adapter_digest
+            )
+        else:
+            delta = self._append(choice)
+        if not self.prompt_scores:
+            return delta
+        scores, self.prompt_scores = self.prompt_scores, []
+        return replace(
+            delta,
+            prompt_logprobs=[score.logprob for score in scores if score.logprob is not None],
+            prompt_top_logprobs=[score.top_logprobs for score in scores if score.top_logprobs is not None],
+        )
+
+    def _append(self, choice: Choice) -> Completion:
         self.sampling_state.record(choice.token_id)
         count = self.sampling_state.output_tokens
         ended, full = choice.token_id in self.ending_ids, count >= self.scheduled.max_tokens
@@ -52,12 +69,7 @@ class Job:
         if ended or full or self._stops.stopped:
             text += self._stops.flush()
             reason = FinishReason.STOP if ended or self._stops.stopped else FinishReason.LENGTH
-            usage = Usage(
-                prompt_tokens=self._prompt_tokens,
-                cached_prompt_tokens=self.scheduled.num_cached_prompt_tokens,
-                output_tokens=count,
-                adapter_found_in=self.scheduled.adapter_found_in,
-            )
+            usage = self._usage()
         return Completion(
             text=text,
             token_ids=[choice.token_id],
@@ -66,6 +78,14 @@ class Job:
             finish_reason=reason,
             usage=usage,
             adapter_digest=self.scheduled.adapter_digest,
+        )
+
+    def _usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=len(self.prompt_ids),
+            cached_prompt_tokens=self.scheduled.num_cached_prompt_tokens,
+            output_tokens=self.sampling_state.output_tokens,
+            adapter_found_in=self.scheduled.adapter_found_in,
         )
 
     def non_finite_error(self) -> InvalidArgumentError:

@@ -1,4 +1,4 @@
-"""The one thread that owns the pool and the scheduler. A step is plan, execute, commit."""
+"""The one thread that owns the pool and the scheduler. It plans each step, launches it, and delivers its tokens."""
 
 import logging
 import os
@@ -7,17 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kv.transfers import Copy
 from lora_cache.engine.generation import Outbox
 from lora_cache.engine.job import Job
 from lora_cache.engine.timings import Timings
 from lora_cache.errors import DeadlineExceededError, LoraCacheError, RequestCancelledError, UnavailableError
-from lora_cache.executor.local import Executor
+from lora_cache.executor.interface import Executor, Step
 from lora_cache.messages import Completion
 from lora_cache.scheduler.scheduler import Scheduler
-from lora_cache.step.batch import build_batch
+from lora_cache.step.plan import StepPlan
 
 T = TypeVar("T")
 
@@ -26,6 +26,12 @@ request_logger = logger.getChild("requests")
 
 _COPY_POLL_SECONDS = 0.0005
 _DEADLINE_POLL_SECONDS = 0.01
+
+
+class _Launched(NamedTuple):
+    plan: StepPlan
+    step: Step
+    launched_at: float
 
 
 class Loop:
@@ -41,10 +47,12 @@ class Loop:
         self._jobs: dict[int, Job] = {}
         self._deferred: dict[int | None, dict[int, Job]] = {}  # by task id, while its weights are being written
         self._outbox = Outbox()
+        self._running: _Launched | None = None  # the step that the device works on between two turns
+        self._last_step_ended_at = 0.0
         self._loads_started_at: dict[Copy, float] = {}
         self.timings = Timings()
         self.before_step: Callable[[float], None] = lambda now: None
-        # Guards `_refusal`, so that every command is either refused or sure to be run.
+        # This lock guards `_refusal`, so that every command is either refused or sure to be run.
         self._gate = threading.RLock()
         self._refusal: LoraCacheError | None = None
         self._process_id = os.getpid()
@@ -55,7 +63,7 @@ class Loop:
         self._thread.start()
 
     def turn(self, poll_timeout: float | None = 0) -> bool:
-        """Runs one iteration: the commands, the deadlines and a step. Returns whether the step computed anything."""
+        """Runs one iteration: the commands, the deadlines and a step. Returns whether there was a step to run."""
         self.run_commands(poll_timeout)
         self._expire(self.clock())
         return self._step()
@@ -69,7 +77,7 @@ class Loop:
                 self._post(lambda: self.fail(request_id, RequestCancelledError("the request was cancelled")))
 
     def call(self, function: Callable[[float], T]) -> T:
-        """Runs `function(now)` between two steps, and returns or raises what it does."""
+        """Runs `function(now)` on the loop's thread, and returns or raises what it does."""
         return self.call_soon(function).result()
 
     def call_soon(self, function: Callable[[float], T]) -> Future[T]:
@@ -106,7 +114,7 @@ class Loop:
             self._accept(job)
 
     def accept_again(self, request_id: int) -> None:
-        """On this thread, for a request that has not started, and whose weights are gone."""
+        """Starts a request afresh, because its weights are gone and it has not run. This is for the loop's thread."""
         job = self._remove(request_id)
         if job.brought_weights:
             gone = f"adapter {job.lora_task_id} was replaced or deleted before this request could run: send it again"
@@ -115,12 +123,12 @@ class Loop:
             self._accept(job)
 
     def fail(self, request_id: int, error: LoraCacheError) -> None:
-        """On this thread. Does nothing if the request has ended."""
+        """Ends a request with an error, unless it has ended already. This is for the loop's thread."""
         if request_id in self._jobs:
             self._answer(self._remove(request_id), error)
 
     def host_views(self, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
-        return self._executor.host_views(extents)
+        return self._executor.tiers.host_views(extents)
 
     def _stop(self, reason: LoraCacheError) -> None:
         with self._gate:
@@ -163,7 +171,7 @@ class Loop:
                 self._commands.get(timeout=poll_timeout)()
             except queue.Empty:
                 return
-        # Only those already here, so that a flood of commands cannot starve the steps.
+        # Only the commands that are already here are run, so that a flood of them cannot starve the steps.
         for _ in range(self._commands.qsize()):
             self._commands.get()()
 
@@ -171,28 +179,55 @@ class Loop:
         self.before_step(self.clock())
         self._transfer()
         plan = self._scheduler.plan()
-        if not plan.spans:
+        if not (plan.spans or self._running):
             return False
+        if self._executor.overlaps:
+            self._run_overlapped(plan)
+        else:
+            self._run_alone(plan)
+        return True
 
+    def _run_overlapped(self, plan: StepPlan) -> None:
+        """Queues this step behind the running one, and delivers that one's tokens while this one runs."""
+        previous, self._running = self._running, self._launch(plan) if plan.spans else None
+        self._outbox.wake_readers()  # only now, so that they take the GIL while this thread waits
+        if previous:
+            self._finish(previous)
+        if self._running:
+            self._sample(self._running)
+
+    def _run_alone(self, plan: StepPlan) -> None:
+        self._outbox.wake_readers()  # they take the GIL while the kernels run without it
+        launched = self._launch(plan)
+        self._sample(launched)
+        self._finish(launched)
+
+    def _launch(self, plan: StepPlan) -> _Launched:
         now = self.clock()
         for span in plan.spans:
             if not (job := self._jobs[span.request_id]).started:
                 job.started = True
                 self.timings.queue.observe(now - job.arrived_at)
-        batch = build_batch(plan.spans)
-        jobs = [self._jobs[request_id] for request_id in batch.sampled_request_ids]
-        self._outbox.wake_readers()
-        choices = self._executor.execute(plan.model.index, batch, [job.sampling_state for job in jobs])
+        return _Launched(plan, self._executor.launch(plan), now)
 
-        now = self.clock()
-        sampled = {job.request_id: choice.token_id for job, choice in zip(jobs, choices, strict=True) if choice}
-        self._scheduler.commit(plan, sampled, now)
-        for job, choice in zip(jobs, choices, strict=True):
-            if choice is None:
-                self.fail(job.request_id, job.non_finite_error())
-            else:
-                self._deliver(job, job.advance(choice), now)
-        return True
+    def _sample(self, launched: _Launched) -> None:
+        jobs = (self._jobs.get(span.request_id) for span in launched.plan.spans)
+        launched.step.sample({job.request_id: job.sampling_state for job in jobs if job})
+
+    def _finish(self, launched: _Launched) -> None:
+        """Waits for a step, commits it, and delivers its outputs to the requests that have not ended since."""
+        result, now = launched.step.result(), self.clock()
+        self._scheduler.commit(launched.plan, result, now - max(launched.launched_at, self._last_step_ended_at), now)
+        self._last_step_ended_at = now
+        for request_id in sorted(result.failed & self._jobs.keys()):
+            self.fail(request_id, self._jobs[request_id].non_finite_error())
+        for request_id, choices in result.scored.items():
+            if job := self._jobs.get(request_id):
+                job.prompt_scores += choices
+        for request_id, choices in result.sampled.items():
+            for choice in choices:
+                if job := self._jobs.get(request_id):
+                    self._deliver(job, job.advance(choice), now)
 
     def _transfer(self) -> None:
         transfers = self._scheduler.prepare(self.clock())
@@ -204,7 +239,7 @@ class Loop:
                 self.timings.adapter_load.observe(self.clock() - self._loads_started_at.pop(copy))
 
     def _deliver(self, job: Job, delta: Completion, now: float) -> None:
-        self.timings.output_tokens += 1
+        self.timings.output_tokens += len(delta.token_ids)
         if job.last_token_at is None:
             self.timings.prompt_tokens += len(job.prompt_ids)
             self.timings.first_token.observe(now - job.arrived_at)
@@ -244,6 +279,7 @@ class Loop:
                 max_tokens=job.max_tokens,
                 lora_task_id=job.lora_task_id,
                 salt=job.salt,
+                scores_prompt=job.sampling.prompt_logprobs,
                 now=self.clock(),
             )
         except LoraCacheError as refusal:
@@ -255,7 +291,7 @@ class Loop:
             self.fail(job.request_id, DeadlineExceededError("the request's deadline passed"))
 
     def _remove(self, request_id: int) -> Job:
-        """The one way out for an accepted request."""
+        """Every accepted request leaves through here."""
         job = self._jobs[request_id]
         if self._deferred.get(job.lora_task_id, {}).pop(request_id, None) is None:
             self._scheduler.finish(request_id)
@@ -268,6 +304,7 @@ class Loop:
             self._answer(job, self._refusal)
         self._jobs.clear()
         self._deferred.clear()
+        self._running = None
         self.run_commands()
         self._outbox.wake_readers()
         self._executor.close()

@@ -13,7 +13,10 @@ MAX_PROMPT_BYTES_PER_TOKEN = 32
 LEAST_PROMPT_BYTES_LIMIT = 64 << 10
 
 
-def prompt_token_ids(prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> list[int]:
+def prompt_token_ids(
+    prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, *, answered: bool = True
+) -> list[int]:
+    """A prompt that will be `answered` must leave room for at least one more token."""
     if isinstance(prompt, str):
         _check_prompt_bytes([check_text("the prompt", prompt)], max_model_len)
         token_ids = tokenizer.encode(prompt)
@@ -31,7 +34,7 @@ def prompt_token_ids(prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_
         token_ids = cast(list[int], items)
     if not token_ids:
         raise InvalidArgumentError("the prompt is empty")
-    if len(token_ids) >= max_model_len:
+    if len(token_ids) + answered > max_model_len:
         raise InvalidArgumentError(
             f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer: "
             f"prompt and answer may have {max_model_len:,} together (--max-model-len)"

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from kv.transfers import Copy, Transfers
 from lora_cache.device import allocate_ram, explain_out_of_memory, on_device
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.executor.tiers import views_of
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES, Mover
 from lora_cache.units import format_bytes
 
@@ -34,12 +36,12 @@ class CudaTiers:
             return
         with on_device(self.device.device):
             self._mover.move(transfers.moves)
-            # A step that samples nothing is committed while it still runs, so the copies must wait on the device.
-            committed = torch.cuda.current_stream().record_event()
+            # A launched step may still use these bytes, so the copies wait for it on the device.
+            launched = torch.cuda.current_stream().record_event()
             for copy in transfers.copies:
                 source, target = (self.host, self.device) if copy.to_device else (self.device, self.host)
                 stream = self._streams[copy.to_device]
-                stream.wait_event(committed)
+                stream.wait_event(launched)
                 with torch.cuda.stream(stream):
                     for from_byte, to_byte, size in copy.runs:
                         target[to_byte : to_byte + size].copy_(source[from_byte : from_byte + size], non_blocking=True)
@@ -52,6 +54,9 @@ class CudaTiers:
             while queue and queue[0][1].query():
                 finished.append(queue.popleft()[0])
         return finished
+
+    def host_views(self, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
+        return views_of(self.host, extents)
 
     def close(self) -> None:
         """Waits for copies in flight, so that the memory can go."""

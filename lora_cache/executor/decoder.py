@@ -49,7 +49,7 @@ class Decoder(Generic[RowsT]):
         for layer, following_norm in zip(self.layers, following_norms, strict=True):
             x = kernels.attend(kernels.project_qkv(x, layer.qkv, layer.attention), layer.attention)
             if layer is self.layers[-1]:
-                x, hidden = kernels.keep_sampled(x, hidden)
+                x, hidden = kernels.keep_outputs(x, hidden)
             x = kernels.project_residual(x, layer.attention_out, layer.attention_post_norm, hidden, layer.mlp_norm)
             x = kernels.project_up(x, layer.mlp_up)
             x = kernels.project_residual(x, layer.mlp_down, layer.mlp_post_norm, hidden, following_norm)

@@ -1,7 +1,7 @@
-"""The part of the engine that touches real memory: the weights, the tiers and the kernels."""
+"""The executor of one device: its weights, its tiers and its kernels."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,20 +10,22 @@ import torch
 from lora_cache.device import explain_out_of_memory, on_device
 from lora_cache.errors import LoraCacheError
 from lora_cache.executor.decoder import Decoder
-from lora_cache.executor.tiers import RamTiers, Tiers
+from lora_cache.executor.interface import Tiers
+from lora_cache.executor.step import LaunchedStep, Sampler
+from lora_cache.executor.tiers import RamTiers
 from lora_cache.kernels.backends import backend_class
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.kernels.interface import Kernels
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.sampling.host import sample_on_host
-from lora_cache.sampling.state import SamplingState
+from lora_cache.sampling.device import DeviceChoices
+from lora_cache.sampling.host import HostChoices
 from lora_cache.step.batch import Batch
-from lora_cache.step.result import Choice
+from lora_cache.step.plan import StepPlan
 
 
-class Executor:
-    """One device. For a rank, `connect` is called after the weights have loaded and before the first collective."""
+class LocalExecutor:
+    """For one rank of several, `connect` is called after the weights have loaded and before the first collective."""
 
     def __init__(
         self,
@@ -34,23 +36,27 @@ class Executor:
         connect: Callable[[], AllReduce] | None = None,
     ) -> None:
         self._device = device = memory.device
+        # On a CPU the kernels take every core, so overlap would gain nothing, and new requests would start a step late.
+        self.overlaps = device.type == "cuda"
         self.tiers: Tiers
-        self.failure: Future[LoraCacheError] = Future()  # for a fault that comes while no call is under way
+        self.sampler: Sampler
+        self._last_step: LaunchedStep | None = None
+        self.failure: Future[LoraCacheError] = Future()
         with self.on_device(), contextlib.ExitStack() as undo:
+            sizes = memory.device_cache_bytes, memory.host_cache_bytes
             if device.type == "cuda":
-                from lora_cache.executor import cuda_tiers
-                from lora_cache.sampling import device as device_sampling
+                from lora_cache.executor.cuda_tiers import CudaTiers  # it imports Triton
 
-                self.tiers = cuda_tiers.CudaTiers(memory.device_cache_bytes, memory.host_cache_bytes, device, host_file)
-                self._sample = device_sampling.sample_on_device
+                tiers: CudaTiers | RamTiers = CudaTiers(*sizes, device, host_file)
+                self.sampler = DeviceChoices
             else:
-                self.tiers = RamTiers(memory.device_cache_bytes, memory.host_cache_bytes, host_file)
-                self._sample = sample_on_host
+                tiers, self.sampler = RamTiers(*sizes, host_file), HostChoices
+            self.tiers = tiers
             undo.callback(self.tiers.close)
             self.kernels: list[Kernels[Any]] = []
             decoders = []
             for checkpoint, model in zip(checkpoints, memory.models, strict=True):
-                kernels = backend_class(memory.kernels)(model.spec, model.dtype, model.limits, self.tiers.device)
+                kernels = backend_class(memory.kernels)(model.spec, model.dtype, model.limits, tiers.device)
                 undo.callback(kernels.close)
                 with (
                     checkpoint.reader(model.dtype, model.spec, progress=host_file is None) as read,
@@ -69,17 +75,16 @@ class Executor:
     def close(self) -> None:
         with self.on_device():
             self._undo.close()
-            del self.kernels, self.tiers
+            del self.kernels, self.tiers, self._last_step
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # or torch would keep the weights' and the tier's memory from other processes
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         return on_device(self._device)
 
-    def host_views(self, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
-        host = self.tiers.host.numpy().data
-        return [host[offset : offset + size_bytes] for offset, size_bytes in extents]
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        self._last_step = LaunchedStep(plan, self._last_step, self.forward, self.sampler)
+        return self._last_step
 
-    def execute(self, model_index: int, batch: Batch, states: Sequence[SamplingState]) -> list[Choice | None]:
-        """A choice for each of the batch's sampled rows, or None where the logits are not finite."""
-        return self._sample(self.kernels[model_index].run(batch), states)
+    def forward(self, model_index: int, batch: Batch, last_tokens: torch.Tensor | None) -> torch.Tensor:
+        return self.kernels[model_index].run(batch, last_tokens)

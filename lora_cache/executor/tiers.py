@@ -1,8 +1,7 @@
-"""The memory behind the two tiers, and the copies between them."""
+"""The two tiers for a model on the CPU, and the copies between them."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -10,15 +9,9 @@ from kv.transfers import Copy, Run, Transfers
 from lora_cache.device import allocate_ram
 
 
-class Tiers(Protocol):
-    device: Tensor
-    host: Tensor
-
-    def start(self, transfers: Transfers) -> None: ...
-
-    def finished_copies(self) -> list[Copy]: ...
-
-    def close(self) -> None: ...
+def views_of(host: Tensor, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
+    data = host.numpy().data
+    return [data[offset : offset + size_bytes] for offset, size_bytes in extents]
 
 
 class RamTiers:
@@ -37,12 +30,14 @@ class RamTiers:
             self._finished.append(copy)
 
     def finished_copies(self) -> list[Copy]:
-        """Those that ended since the last call. Never waits."""
         finished, self._finished = self._finished, []
         return finished
 
+    def host_views(self, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
+        return views_of(self.host, extents)
+
     def close(self) -> None:
-        """Waits for copies in flight, so that the memory can go."""
+        """No copy is ever in flight."""
 
 
 def _move(source: Tensor, target: Tensor, runs: Sequence[Run]) -> None:

@@ -23,7 +23,7 @@ def with_own_tokens(batch: Batch, shard: Shard) -> tuple[Batch, NDArray[np.bool_
 
 def gathering_bytes(spec: ModelSpec, limits: BatchLimits) -> int:
     """A device's logits as they are sent, every device's as they arrive, and those side by side."""
-    return 4 * limits.max_batch_size * spec.vocab_size * (1 + 2 * spec.devices) if spec.shard else 0
+    return 4 * limits.max_output_rows * spec.vocab_size * (1 + 2 * spec.devices) if spec.shard else 0
 
 
 def summing_bytes(spec: ModelSpec, limits: BatchLimits) -> int:

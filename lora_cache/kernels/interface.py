@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from lora_cache.models.spec import ModelSpec, NormSpec, RopeSpec
 from lora_cache.step.batch import Batch
 from lora_cache.step.limits import BatchLimits
 
-# A back end's own handle on activations: a row for each token of the batch, or for each sampled one.
+# A back end's own handle on activations: a row for each token of the batch, or for each output row.
 RowsT = TypeVar("RowsT")
 
 
@@ -84,8 +84,11 @@ class Kernels(ABC, Generic[RowsT]):
         """Takes the forward pass, and compiles or records all that `run` will need."""
 
     @abstractmethod
-    def run(self, batch: Batch) -> Tensor:
-        """Runs the forward pass. Returns float32 logits [sampled rows, vocabulary], which the caller may overwrite."""
+    def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+        """Runs the forward pass, or on a GPU queues it. The batch's negative token ids index `last_tokens`.
+
+        Returns float32 logits [output rows, vocabulary], which the caller may overwrite.
+        """
 
     def close(self) -> None:
         """Ends any threads that the back end started."""
@@ -118,9 +121,18 @@ class Kernels(ABC, Generic[RowsT]):
         """hidden += post_norm(linear(x)), in place. Returns norm(hidden)."""
 
     @abstractmethod
-    def keep_sampled(self, attended: RowsT, hidden: RowsT) -> tuple[RowsT, RowsT]:
-        """The sampled rows of each. Once the last layer has stored its KV, no other row matters."""
+    def keep_outputs(self, attended: RowsT, hidden: RowsT) -> tuple[RowsT, RowsT]:
+        """The output rows of each. Once the last layer has stored its KV, no other row matters."""
 
     @abstractmethod
     def project_logits(self, x: RowsT, linear: Linear) -> RowsT:
         """softcap(linear(x)), in float32."""
+
+
+def with_known_tokens(batch: Batch, last_tokens: Tensor | None) -> Batch:
+    """The batch with the last step's tokens filled in, for a back end that reads token ids on the host."""
+    if last_tokens is None:
+        return batch
+    token_ids, unknown = batch.token_ids.copy(), batch.token_ids < 0
+    token_ids[unknown] = last_tokens.cpu().numpy()[token_ids[unknown]]
+    return replace(batch, token_ids=token_ids)

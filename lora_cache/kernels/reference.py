@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lora_cache.adapters.layout import ABSENT
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
-from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
+from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
@@ -31,14 +31,15 @@ class ReferenceKernels(Kernels[Rows]):
         widened_weight = spec.hidden_size * max(spec.vocab_size, widest)
         activations = 4 * limits.max_batch_tokens * widest
         attention = limits.max_model_len * spec.query_heads * (3 * limits.max_batch_tokens + 4 * spec.head_size)
-        logits = 4 * limits.max_batch_size * spec.whole_vocab_size
+        logits = 4 * limits.max_output_rows * spec.whole_vocab_size
         collectives = gathering_bytes(spec, limits) + summing_bytes(spec, limits)
         return 4 * (widened_weight + activations + attention + logits) + collectives
 
     def prepare(self, forward: Callable[[], Rows]) -> None:
         self._forward = forward
 
-    def run(self, batch: Batch) -> Tensor:
+    def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+        batch = with_known_tokens(batch, last_tokens)
         if self.spec.shard:
             batch, self._foreign_rows = with_own_tokens(batch, self.spec.shard)
         self._batch = batch
@@ -99,8 +100,8 @@ class ReferenceKernels(Kernels[Rows]):
         hidden.values.add_(_normalise(update, post_norm))
         return self.normalise(hidden, norm)
 
-    def keep_sampled(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
-        rows, segments = self._on_device(self._batch.sampled_rows), self._batch.sampled_segments
+    def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
+        rows, segments = self._on_device(self._batch.output_rows), self._batch.output_segments
         return Rows(attended.values[rows], segments), Rows(hidden.values[rows], segments)
 
     def project_logits(self, x: Rows, linear: Linear) -> Rows:

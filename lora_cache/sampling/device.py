@@ -1,14 +1,14 @@
-"""`sample_on_host`'s choices, made where the logits are. A step waits for the device once, for the results."""
+"""Makes the host sampler's choices on the device, where the logits are. Only reading the results waits for it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from lora_cache.device import on_device, upload
-from lora_cache.sampling.state import SamplingState
+from lora_cache.device import Download, on_device, upload
+from lora_cache.sampling.state import KnownToken, RowState, SamplingState
 from lora_cache.step.limits import BatchLimits
 from lora_cache.step.result import Choice
 
@@ -19,51 +19,66 @@ _CHUNK_BYTES_PER_LOGIT = 72
 
 def sampling_bytes(limits: BatchLimits, vocab_size: int) -> int:
     """A bound on the device memory that sampling takes beside the logits."""
-    logits = limits.max_batch_size * vocab_size
+    logits = limits.max_output_rows * vocab_size
     return 4 * logits + _CHUNK_BYTES_PER_LOGIT * min(logits, max(_CHUNK_LOGITS, vocab_size))
 
 
-def sample_on_device(logits: Tensor, states: Sequence[SamplingState]) -> list[Choice | None]:
-    """A choice for each row, or None where its logits are not finite. Overwrites the logits."""
-    if not states:
-        return []
-    with on_device(logits.device):
-        results = queue_choices(logits, states).tolist()
-    return [_choice(result, state) for result, state in zip(results, states, strict=True)]
+class DeviceChoices:
+    """Queues the choice of a token for each row, and overwrites the logits."""
+
+    def __init__(self, logits: Tensor, states: Sequence[RowState]) -> None:
+        self._states = states
+        with on_device(logits.device):
+            self.token_ids, results = queue_choices(logits, states)
+            self._results = Download(results)
+
+    def wait(self) -> list[Choice | None]:
+        return [
+            _choice(result, state) for result, state in zip(self._results.wait().tolist(), self._states, strict=True)
+        ]
 
 
-def queue_choices(logits: Tensor, states: Sequence[SamplingState]) -> Tensor:
-    """Never waits for the device. Each row is: the token, or -1; its logprob; the top ids; their logprobs."""
+def queue_choices(logits: Tensor, states: Sequence[RowState]) -> tuple[Tensor, Tensor]:
+    """Returns the tokens, and a table for the host. It never waits for the device.
+
+    A row of the table holds the token, or -1 if the logits are not finite; its logprob; the top ids; their logprobs.
+    """
+    sampled = {row: state for row, state in enumerate(states) if isinstance(state, SamplingState)}
     vocab_size = logits.shape[1]
     peaks, tokens = logits.max(dim=1)  # NaN counts as the largest
     finite = peaks.isfinite()
-    wants_logprobs = any(state.sampling.logprobs or state.sampling.top_logprobs for state in states)
-    logprobs = logits.log_softmax(dim=1) if wants_logprobs else None
-    if _adjust(logits, states):
+    logprobs = logits.log_softmax(dim=1) if any(map(_wants_logprobs, states)) else None
+    if _adjust(logits, sampled):
         peaks, tokens = logits.max(dim=1)
         finite &= peaks.isfinite()
-    draws, chunk_rows = _draws(states, vocab_size), max(_CHUNK_LOGITS // vocab_size, 1)
+    draws, chunk_rows = _draws(sampled, vocab_size), max(_CHUNK_LOGITS // vocab_size, 1)
     for first in range(0, len(draws), chunk_rows):
         chunk = np.array(draws[first : first + chunk_rows], np.float64)
         rows, *settings, _ = _columns(chunk, logits)[:, :, None]
         rows = rows.flatten().long()
         tokens.index_copy_(0, rows, _draw(logits.index_select(0, rows), int(chunk[-1, -1]), *settings))
+    if known := [(row, state.token_id) for row, state in enumerate(states) if isinstance(state, KnownToken)]:
+        tokens.index_copy_(0, *_columns(np.array(known, np.float64), logits).long())
 
     columns = [torch.where(finite, tokens, -1)[:, None]]
     if logprobs is not None:
-        likeliest = logprobs.topk(min(max(state.sampling.top_logprobs for state in states), vocab_size))
+        likeliest = logprobs.topk(min(max(state.top_logprobs for state in states), vocab_size))
         columns += [logprobs.gather(1, tokens[:, None]), likeliest.indices, likeliest.values]
-    return torch.cat([column.double() for column in columns], dim=1)
+    return tokens, torch.cat([column.double() for column in columns], dim=1)
 
 
-def _choice(result: list[float], state: SamplingState) -> Choice | None:
-    token_id, sampling = int(result[0]), state.sampling
+def _wants_logprobs(state: RowState) -> bool:
+    return isinstance(state, KnownToken) or state.sampling.logprobs or state.top_logprobs > 0
+
+
+def _choice(result: list[float], state: RowState) -> Choice | None:
+    token_id = int(result[0])
     if token_id < 0:
         return None
-    if not (sampling.logprobs or sampling.top_logprobs):
+    if not _wants_logprobs(state):
         return Choice(token_id)
     middle = 1 + len(result) // 2
-    likeliest = dict(zip(map(int, result[2:middle][: sampling.top_logprobs]), result[middle:], strict=False))
+    likeliest = dict(zip(map(int, result[2:middle][: state.top_logprobs]), result[middle:], strict=False))
     return Choice(token_id, result[1], likeliest or None)
 
 
@@ -72,7 +87,7 @@ def _columns(table: NDArray[np.float64], logits: Tensor) -> Tensor:
     return upload(table, logits.new_empty(table.shape, dtype=torch.float64)).T
 
 
-def _adjust(logits: Tensor, states: Sequence[SamplingState]) -> bool:
+def _adjust(logits: Tensor, states: Mapping[int, SamplingState]) -> bool:
     """Applies penalties, biases and bans in place, in that order. Returns whether there were any."""
     tables: list[list[NDArray[np.float64]]] = [[], [], [], []]
     repeats, counted, biases, bans = tables
@@ -83,7 +98,7 @@ def _adjust(logits: Tensor, states: Sequence[SamplingState]) -> bool:
             pairs[:, 0], pairs[:, 1] = np.fromiter(token_ids, np.int64) + row * logits.shape[1], values
             table.append(pairs)
 
-    for row, state in enumerate(states):
+    for row, state in states.items():
         sampling, counts = state.sampling, state.output_counts
         if state.repeats_penalised:
             add(repeats, row, state.seen_ids, sampling.repetition_penalty)
@@ -105,10 +120,10 @@ def _adjust(logits: Tensor, states: Sequence[SamplingState]) -> bool:
     return any(tables)
 
 
-def _draws(states: Sequence[SamplingState], vocab_size: int) -> list[tuple[float, ...]]:
+def _draws(states: Mapping[int, SamplingState], vocab_size: int) -> list[tuple[float, ...]]:
     """(row, temperature, top-k, top-p, uniform number, logits to sort), so that rows which sort little go together."""
     draws = []
-    for row, state in enumerate(states):
+    for row, state in states.items():
         sampling = state.sampling
         if sampling.temperature > 0:
             top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0

@@ -1,12 +1,13 @@
-"""Choosing each request's next token from its logits."""
+"""Chooses each request's next token from its logits, on the host."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_cache.sampling.state import SamplingState
+from lora_cache.sampling.state import KnownToken, RowState, SamplingState
 from lora_cache.step.result import Choice
 
 Row = NDArray[np.float32]
@@ -14,33 +15,49 @@ Row = NDArray[np.float32]
 _FIRST_CANDIDATES = 256
 
 
-def sample_on_host(logits: Tensor, states: Sequence[SamplingState]) -> list[Choice | None]:
-    """A choice for each row, or None where its logits are not finite. Overwrites the logits.
+class HostChoices:
+    """Chooses a token for each row at once, and overwrites the logits.
 
-    In numpy, because torch's CPU argmax is several times slower and wakes a pool of spinning threads.
+    It works in numpy, because torch's CPU argmax is several times slower and wakes a pool of spinning threads.
     """
-    with np.errstate(over="ignore"):
-        return [_choose(row, state) for row, state in zip(logits.numpy(), states, strict=True)]
+
+    def __init__(self, logits: Tensor, states: Sequence[RowState]) -> None:
+        with np.errstate(over="ignore"):
+            self._choices = [_choose(row, state) for row, state in zip(logits.numpy(), states, strict=True)]
+
+    @property
+    def token_ids(self) -> Tensor:
+        return torch.tensor([choice.token_id if choice else 0 for choice in self._choices])
+
+    def wait(self) -> list[Choice | None]:
+        return self._choices
 
 
-def _choose(row: Row, state: SamplingState) -> Choice | None:
-    sampling = state.sampling
+def _choose(row: Row, state: RowState) -> Choice | None:
     token_id = int(row.argmax())  # NaN counts as the largest
     if not np.isfinite(row[token_id]):
         return None
-    logprobs = None
-    if sampling.logprobs or sampling.top_logprobs:
-        logprobs = row - row[token_id]
-        logprobs -= np.log(np.exp(logprobs).sum())
+    if isinstance(state, KnownToken):
+        return _with_logprobs(state.token_id, _log_softmax(row, row[token_id]), state.top_logprobs)
+    sampling = state.sampling
+    logprobs = _log_softmax(row, row[token_id]) if sampling.logprobs or sampling.top_logprobs else None
     if _adjust(row, state):
         token_id = int(row.argmax())
         if not np.isfinite(row[token_id]):  # a penalty took it out of range
             return None
     if sampling.temperature > 0:
         token_id = _draw(row, row[token_id], state)
-    if logprobs is None:
-        return Choice(token_id)
-    return Choice(token_id, float(logprobs[token_id]), _likeliest(logprobs, sampling.top_logprobs))
+    return Choice(token_id) if logprobs is None else _with_logprobs(token_id, logprobs, sampling.top_logprobs)
+
+
+def _log_softmax(row: Row, peak: np.float32) -> Row:
+    logprobs = row - peak
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return logprobs
+
+
+def _with_logprobs(token_id: int, logprobs: Row, alternatives: int) -> Choice:
+    return Choice(token_id, float(logprobs[token_id]), _likeliest(logprobs, alternatives))
 
 
 def _adjust(row: Row, state: SamplingState) -> bool:

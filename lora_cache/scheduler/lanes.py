@@ -1,4 +1,4 @@
-"""How several models take turns: at admission by requests, and at the device by time. Pure, like the scheduler."""
+"""How several models take turns: they share admission by requests, and the device by time."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Lane:
 
 
 class Lanes:
-    """Start-time fair queueing, twice. A model that was idle starts level with the others, and has saved nothing up."""
+    """Both turns use start-time fair queueing, so a model that was idle starts level with the others."""
 
     def __init__(self, models: Sequence[ScheduledModel]) -> None:
         self.of = {model: Lane(model) for model in models}
@@ -31,7 +31,7 @@ class Lanes:
         self._level_seconds = 0.0
 
     def take_place(self, model: ScheduledModel) -> int:
-        """A new request's place in line. Each round has one for every model, and none is ahead of a running request."""
+        """Returns a new request's place in line. Each round has a place for every model, behind all that run."""
         lane = self.of[model]
         lane.requests += 1
         lane.last_round = max(lane.last_round, self._admitted_round) + 1
@@ -42,7 +42,7 @@ class Lanes:
         self._admitted_round = max(self._admitted_round, place // len(self.of))
 
     def choose(self, ready: Iterable[ScheduledModel]) -> ScheduledModel:
-        """The model for the next step: the one that has had the least time."""
+        """Returns the model for the next step, which is the one that has had the least time."""
         lanes = [self.of[model] for model in ready]
         for lane in lanes:
             lane.charged_seconds = max(lane.charged_seconds, self._level_seconds)

@@ -6,18 +6,24 @@ from kv.blocks import BlockTable
 from kv.entry import Entry
 from lora_cache.catalog.leases import AdapterVersion, Lease
 from lora_cache.messages import Tier
-from lora_cache.step.plan import PlacedAdapter, ScheduledModel
+from lora_cache.step.limits import BLOCK_TOKENS
+from lora_cache.step.plan import LAST_SAMPLE, Output, PlacedAdapter, ScheduledModel, Span
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
-    """There are no phases: `num_computed_tokens` chases the length of `token_ids`, which each sampled token extends."""
+    """There are no prefill and decode phases, only three counts that chase each other.
+
+    `num_tokens` is how many tokens need KV, including one that a launched step is still sampling.
+    `num_scheduled_tokens` of them are in a step that has been planned, and `num_computed_tokens` in one that has ended.
+    """
 
     request_id: int
     model: ScheduledModel
     arrival: int  # its place in line among all requests; the highest counts as the youngest
-    token_ids: list[int]
+    token_ids: list[int]  # the prompt, and the samples that have been committed
     max_tokens: int
+    next_output_position: int  # the first position whose logits are wanted and have not been scheduled
     salt: str
     lease: Lease
     adapter_found_in: Tier | None
@@ -26,12 +32,19 @@ class Request:
     table: BlockTable = field(init=False)
     adapter: PlacedAdapter | None = None
 
+    num_tokens: int = field(init=False)
+    max_kv_tokens: int = field(init=False)
+    num_scheduled_tokens: int = 0
     num_computed_tokens: int = 0
     num_cached_prompt_tokens: int = 0
-    preempted: bool = False  # ever
+    was_preempted: bool = False
     loading: list[Entry] = field(default_factory=list)  # what it was admitted with, and may still be on its way
     times_overtaken: int = 0
-    needed_bytes: int = 0  # when admission last refused it
+    needed_bytes: int = 0  # as of the last time that admission refused it
+
+    def __post_init__(self) -> None:
+        self.num_tokens = len(self.token_ids)
+        self.max_kv_tokens = self.num_tokens + self.max_tokens - 1  # the last sample is never fed back
 
     @property
     def weights(self) -> AdapterVersion | None:
@@ -41,7 +54,35 @@ class Request:
     def adapter_digest(self) -> str:
         return self.weights.description.digest if self.weights else ""
 
+    @property
+    def num_unscheduled_tokens(self) -> int:
+        return self.num_tokens - self.num_scheduled_tokens
+
+    @property
+    def reusable_blocks(self) -> int:
+        """How many blocks may come from the prefix cache. It keeps no logits, so they end before the first output."""
+        return self.next_output_position // BLOCK_TOKENS
+
     def is_loading(self) -> bool:
         while self.loading and not self.loading[-1].loading:
             self.loading.pop()
         return bool(self.loading)
+
+    def schedule(self, max_tokens: int, max_output_rows: int) -> list[Span]:
+        """Takes as many of its next tokens as the two limits allow."""
+        first, first_output, last = self.num_scheduled_tokens, self.next_output_position, self.num_tokens - 1
+        end = min(last + 1, first + max_tokens, first_output + max_output_rows)
+        self.num_scheduled_tokens, self.next_output_position = end, max(first_output, end)
+        spans = []
+        if first_output < (scored_end := min(end, last)):
+            spans.append(self._span(first, scored_end, scored_end - first_output, Output.SCORE))
+            first = scored_end
+        if first < end:
+            spans.append(self._span(first, end, int(end > last), Output.SAMPLE))
+        if last < end < self.max_kv_tokens:
+            self.num_tokens += 1
+        return spans
+
+    def _span(self, first: int, end: int, output_rows: int, output: Output) -> Span:
+        token_ids = self.token_ids[first:end] or [LAST_SAMPLE]
+        return Span(self.request_id, token_ids, first, self.table.offsets, self.adapter, output_rows, output)

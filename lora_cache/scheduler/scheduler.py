@@ -1,7 +1,7 @@
-"""Decides who runs in each step. Like the pool it is pure: time, sampled tokens and ends of copies are passed in."""
+"""Decides which requests run in each step, and which wait or give way."""
 
 from bisect import insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 
 from kv.blocks import BlockTable, root_key
@@ -17,7 +17,8 @@ from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, DiskQueue
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
 from lora_cache.step.limits import BLOCK_TOKENS
-from lora_cache.step.plan import ScheduledModel, Span, StepPlan
+from lora_cache.step.plan import Output, ScheduledModel, Span, StepPlan
+from lora_cache.step.result import StepResult
 
 __all__ = ["MAX_OVERTAKES", "Request", "Scheduler"]
 
@@ -25,7 +26,11 @@ _by_age = attrgetter("arrival")
 
 
 class Scheduler:
-    """A step is `prepare`, `plan`, then `commit`. Requests and the catalog change only between steps."""
+    """A step is `prepare`, `plan` and, once it has run, `commit`.
+
+    The next step may be prepared and planned before this one is committed, but not the one after that. Requests may
+    come and go at any time, even while a step of theirs runs.
+    """
 
     def __init__(
         self,
@@ -36,9 +41,9 @@ class Scheduler:
         max_waiting: int,
         busy_rows: int = 128,
     ) -> None:
-        self.waiting: list[Request] = []  # both oldest first
+        self.waiting: list[Request] = []  # this list and the next are ordered from the oldest
         self.running: list[Request] = []
-        self.disk_queue = DiskQueue(self._enqueue)  # before `waiting`; always empty without a store
+        self.disk_queue = DiskQueue(self._enqueue)  # requests wait here first while their adapter is on disk
         self.preemptions = 0
         self._pool = pool
         self._catalog = catalog
@@ -49,12 +54,12 @@ class Scheduler:
         self._busy_rows = max(2, min(busy_rows, -(-limits.max_batch_size // 2)))
         self._requests: dict[int, Request] = {}
         self._diagnosis = Diagnosis(limits)
-        self._limit: StepBottleneck | None = None  # of the step under way
+        self._bottleneck: StepBottleneck | None = None  # of the step under way
         self._step_began = 0.0
 
     @property
     def idle(self) -> bool:
-        """Nothing can happen until a request comes, or leaves `disk_queue`."""
+        """Whether nothing can happen until a request comes or leaves `disk_queue`."""
         return not (self.waiting or self.running or self._pool.copies or self._catalog.pins_to_load)
 
     @property
@@ -73,6 +78,7 @@ class Scheduler:
         lora_task_id: int | None,
         salt: str,
         now: float,
+        scores_prompt: bool = False,
     ) -> Request:
         """Accepts a request that is sure to finish, or raises. `max_tokens` is lowered to what the tier can hold."""
         if not prompt_ids:
@@ -96,6 +102,7 @@ class Scheduler:
             arrival=self._lanes.take_place(model),
             token_ids=token_ids,
             max_tokens=max_tokens,
+            next_output_position=0 if scores_prompt else len(token_ids) - 1,
             salt=salt,
             lease=self._catalog.lease(weights, kv_bytes),
             adapter_found_in=self._count_adapter_lookup(weights) if weights else None,
@@ -104,7 +111,7 @@ class Scheduler:
         return request
 
     def _enqueue(self, request: Request) -> None:
-        """Once its weights are in the host tier: stored weights have no digest or layout before they are read."""
+        """Queues a request whose adapter is in the host tier. Before that, its digest and layout may be unknown."""
         if request.weights:
             self._catalog.hold(request.weights)
             request.adapter = request.weights.placed
@@ -114,7 +121,7 @@ class Scheduler:
         insort(self.waiting, request, key=_by_age)
 
     def finish(self, request_id: int) -> None:
-        """The one way out, whatever the request's state. Does nothing the second time."""
+        """Releases all that a request holds, whatever its state. It does nothing the second time."""
         request = self._requests.pop(request_id, None)
         if request is None:
             return
@@ -130,15 +137,15 @@ class Scheduler:
         self._catalog.end_lease(request.lease)
         self._lanes.of[request.model].requests -= 1
         if not self._requests:
-            self._limit = None
+            self._bottleneck = None
 
     # A step.
 
     def prepare(self, now: float) -> Transfers:
         """Finds device bytes for running requests first, then for new pins, then for waiting requests."""
-        self._end_step(now)
-        self._limit = self._grow(now) or self._load_pins(now) or self._admit(now)
-        # The most that the next step's growth can take.
+        self._record_bottleneck(now)
+        self._bottleneck = self._grow(now) or self._load_pins(now) or self._admit(now)
+        # At most, every running request needs one more block in the next step.
         self._pool.save_ahead(sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items()))
         return self._pool.take_transfers()
 
@@ -146,79 +153,75 @@ class Scheduler:
         self._pool.copy_finished(copy)
 
     def plan(self) -> StepPlan:
-        """Shares the token budget among one model's ready requests: those one token behind, then the others."""
+        """Shares a step's tokens and output rows among one model's ready requests: first the decodes, then the rest."""
         decodes: list[Request] = []
         prefills: list[Request] = []
         for request in self.running:
-            known = len(request.token_ids)
-            if known <= request.table.capacity_tokens and not (request.loading and request.is_loading()):
-                (decodes if known - request.num_computed_tokens == 1 else prefills).append(request)
+            unscheduled = request.num_unscheduled_tokens
+            if unscheduled and request.num_tokens <= request.table.capacity_tokens and not request.is_loading():
+                (decodes if unscheduled == 1 else prefills).append(request)
 
-        ready, model = len(decodes) + len(prefills), self._catalog.models[0]
-        if ready and len(self._catalog.models) > 1:
-            model = self._lanes.choose({request.model for request in decodes + prefills})
-            decodes, prefills = ([r for r in requests if r.model is model] for requests in (decodes, prefills))
+        ready = decodes + prefills
+        model = self._lanes.choose({request.model for request in ready}) if ready else self._catalog.models[0]
+        spans: list[Span] = []
+        tokens, output_rows = self._limits.max_batch_tokens, self._limits.max_output_rows
+        for request in ready:
+            if request.model is model:
+                for span in request.schedule(tokens, output_rows):
+                    spans.append(span)
+                    tokens -= len(span.token_ids)
+                    output_rows -= span.output_rows
 
-        budget = self._limits.max_batch_tokens
-        spans = [
-            Span(r.request_id, r.token_ids[-1:], r.num_computed_tokens, r.table.offsets, r.adapter, True)
-            for r in decodes[:budget]
-        ]
-        budget -= len(spans)
-        for request in prefills:
-            first = request.num_computed_tokens
-            if tokens := request.token_ids[first : first + budget]:
-                samples = first + len(tokens) == len(request.token_ids)
-                spans.append(Span(request.request_id, tokens, first, request.table.offsets, request.adapter, samples))
-                budget -= len(tokens)
-
-        if self._requests and not self._limit:
-            self._limit = self._limit_of_batch(ready, budget_left=budget)
+        if self._requests and not self._bottleneck:
+            self._bottleneck = self._bottleneck_of_batch(len(ready), tokens, output_rows)
         return StepPlan(model, spans)
 
-    def commit(self, plan: StepPlan, sampled: Mapping[int, int], now: float) -> None:
-        """A span that should have sampled and did not has failed: it is finished, and its last KV is not kept."""
-        self._lanes.charge(plan.model, max(now - self._step_began, SHORTEST_STEP_SECONDS))
-        self._end_step(now)
-        for request_id, tokens, first, _, _, samples in plan.spans:
-            request = self._requests[request_id]
-            if samples:
-                if request_id not in sampled:
-                    self.finish(request_id)
-                    continue
-                request.token_ids.append(sampled[request_id])
-            request.num_computed_tokens = computed = first + len(tokens)
-            if computed // BLOCK_TOKENS > request.table.published:
-                request.table.publish(computed)
+    def commit(self, plan: StepPlan, result: StepResult, seconds: float, now: float) -> None:
+        """Takes the tokens of a step that ran for `seconds`, and publishes the blocks that it filled.
+
+        It passes over requests that have ended since the plan, and those that failed: their last KV must not be kept.
+        """
+        self._lanes.charge(plan.model, max(seconds, SHORTEST_STEP_SECONDS))
+        self._record_bottleneck(now)
+        for span in plan.spans:
+            request = self._requests.get(span.request_id)
+            if request is None or span.request_id in result.failed:
+                continue
+            if span.output is Output.SAMPLE and span.output_rows:
+                request.token_ids += [choice.token_id for choice in result.sampled[span.request_id]]
+            if request.table.blocks:  # otherwise it has been preempted since
+                request.num_computed_tokens = computed = span.end_position
+                if computed // BLOCK_TOKENS > request.table.published:
+                    request.table.publish(computed)
 
     # The policy. Each stage returns what stopped it, if anything did, and then the later ones are skipped.
 
     def _grow(self, now: float) -> StepBottleneck | None:
         """Gives a block to each request that has filled its last one, preempting the youngest if it must."""
-        limit = None
-        growing = [request for request in self.running if len(request.token_ids) > request.table.capacity_tokens]
+        bottleneck = None
+        growing = [request for request in self.running if request.num_tokens > request.table.capacity_tokens]
         needed_bytes = sum(request.model.block_bytes for request in growing)
         while needed_bytes > self._pool.device.ledger.reclaimable_bytes:
             if growing[-1] is self.running[-1]:
                 needed_bytes -= growing.pop().model.block_bytes
             self._preempt(self.running[-1])
-            limit = StepBottleneck.DEVICE_BYTES
+            bottleneck = StepBottleneck.DEVICE_BYTES
         if not growing:
-            return limit
+            return bottleneck
 
         blocks = [request.table.new_block() for request in growing]
         outcome = self._pool.acquire(blocks, urgent=True)
         self._catalog.note_evictions(f"running requests needed {needed_bytes} bytes of KV", now)
         if outcome is Outcome.DEFERRED:
-            return limit or StepBottleneck.COPIES
+            return bottleneck or StepBottleneck.COPIES
         for request, block in zip(growing, blocks, strict=True):
             request.table.append(block)
-        return limit
+        return bottleneck
 
     def _preempt(self, request: Request) -> None:
-        """Its blocks stay cached, so it resumes from whatever either tier still has."""
+        """Sends a request back to wait. Its blocks stay cached, so it resumes from whatever either tier still has."""
         self._leave_device(request)
-        request.preempted = True
+        request.was_preempted = True
         request.needed_bytes = 0
         insort(self.waiting, request, key=_by_age)
         self.preemptions += 1
@@ -235,18 +238,18 @@ class Scheduler:
             return None
         # A step's limits hold for each model by itself, so one whose batch is full does not hold up the others.
         lanes = self._lanes.of
-        backlog = {model: 0 for model, lane in lanes.items() if lane.waiting}  # of those that may still admit
+        backlog = {model: 0 for model, lane in lanes.items() if lane.waiting}  # for the models that may still admit
         for request in self.running:
             if not request.loading and request.model in backlog:
-                backlog[request.model] += len(request.token_ids) - request.num_computed_tokens
+                backlog[request.model] += request.num_unscheduled_tokens
         passed: list[Request] = []
-        limit = None
+        bottleneck = None
         for request in [*self.waiting]:
             if (model := request.model) not in backlog:
                 continue
             is_full = lanes[model].running >= self._limits.max_batch_size
             if is_full or backlog[model] >= self._limits.max_batch_tokens:
-                limit = limit or (StepBottleneck.BATCH_SIZE if is_full else StepBottleneck.BATCH_TOKENS)
+                bottleneck = bottleneck or (StepBottleneck.BATCH_SIZE if is_full else StepBottleneck.BATCH_TOKENS)
                 del backlog[model]
                 if not backlog:
                     break
@@ -259,9 +262,9 @@ class Scheduler:
             outcome = Outcome.REFUSED if refused_lately else self._try_to_admit(request, watermark, now)
 
             if outcome is Outcome.DEFERRED:
-                return limit or StepBottleneck.COPIES
+                return bottleneck or StepBottleneck.COPIES
             if outcome is Outcome.REFUSED:
-                limit = limit or (
+                bottleneck = bottleneck or (
                     StepBottleneck.WATERMARK if request.needed_bytes <= room else StepBottleneck.DEVICE_BYTES
                 )
                 passed.append(request)
@@ -269,17 +272,17 @@ class Scheduler:
                     break
                 continue
             if not request.loading:
-                backlog[model] += len(request.token_ids) - request.num_computed_tokens
+                backlog[model] += request.num_unscheduled_tokens
             for older in passed:
                 older.times_overtaken += 1
             if any(older.times_overtaken >= MAX_OVERTAKES for older in passed):
                 break
-        return limit
+        return bottleneck
 
     def _try_to_admit(self, request: Request, watermark_bytes: int, now: float) -> Outcome:
         """Takes the adapter, the cached prefix and blocks for the other known tokens, together or not at all."""
-        cached = request.table.cached_prefix()
-        blocks = cached + [request.table.new_block() for _ in range(_blocks_for(len(request.token_ids)) - len(cached))]
+        cached = request.table.cached_prefix(request.reusable_blocks)
+        blocks = cached + [request.table.new_block() for _ in range(_blocks_for(request.num_tokens) - len(cached))]
         entries: list[Entry] = [request.weights, *blocks] if request.weights else blocks
         from_host = sum(not block.on_device for block in cached)
         absent_bytes = sum(entry.size_bytes for entry in entries if not entry.on_device)
@@ -295,10 +298,10 @@ class Scheduler:
         for block in blocks:
             request.table.append(block)
         request.loading = [entry for entry in entries if entry.loading]
-        request.num_computed_tokens = len(cached) * BLOCK_TOKENS
-        if not request.preempted:
+        request.num_scheduled_tokens = request.num_computed_tokens = len(cached) * BLOCK_TOKENS
+        if not request.was_preempted:
             request.num_cached_prompt_tokens = request.num_computed_tokens
-            self._count_prefix_lookup(request.table.reusable_blocks, len(cached), from_host)
+            self._count_prefix_lookup(request.reusable_blocks, len(cached), from_host)
         self.waiting.remove(request)
         insort(self.running, request, key=_by_age)
         self._lanes.note_admission(request.model, request.arrival)
@@ -322,7 +325,7 @@ class Scheduler:
             raise
 
     def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, weights: AdapterVersion | None) -> int:
-        """Returns how many tokens the request can hold, when it runs alone."""
+        """Returns how many tokens the request can hold when it runs alone, or raises if its prompt does not fit."""
         needed = _blocks_for(prompt_tokens)
         without_pins = self._pool.device.ledger.capacity_bytes - (weights.size_bytes if weights else 0)
         with_pins = self._catalog.room.kv_bytes_beside(weights)
@@ -380,20 +383,21 @@ class Scheduler:
         host.hits += from_host
         host.misses += wanted - found
 
-    def _limit_of_batch(self, ready: int, budget_left: int) -> StepBottleneck:
-        if not budget_left:
+    def _bottleneck_of_batch(self, ready: int, tokens_left: int, output_rows_left: int) -> StepBottleneck:
+        if not tokens_left:
             return StepBottleneck.BATCH_TOKENS
         if len(self.disk_queue.requests) > len(self.running):
             return StepBottleneck.DISK
         if 2 * ready <= len(self.running):
             return StepBottleneck.COPIES
-        return StepBottleneck.BUSY if ready >= self._busy_rows else StepBottleneck.FEW_REQUESTS
+        is_busy = max(ready, self._limits.max_output_rows - output_rows_left) >= self._busy_rows
+        return StepBottleneck.BUSY if is_busy else StepBottleneck.FEW_REQUESTS
 
-    def _end_step(self, now: float) -> None:
-        """A step with an empty plan has no commit, so the next `prepare` ends it."""
-        if self._limit:
-            self._diagnosis.record(self._limit, self._step_began, now)
-        self._limit, self._step_began = None, now
+    def _record_bottleneck(self, now: float) -> None:
+        """Charges the time since the last call to what limited the step. An empty plan has no commit to do so."""
+        if self._bottleneck:
+            self._diagnosis.record(self._bottleneck, self._step_began, now)
+        self._bottleneck, self._step_began = None, now
 
 
 def _blocks_for(tokens: int) -> int:

@@ -1,14 +1,14 @@
 """A step's spans as the flat tables that every back end reads."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_cache.adapters.layout import ABSENT, Layout
-from lora_cache.step.plan import PlacedAdapter, Span
+from lora_cache.step.plan import LAST_SAMPLE, PlacedAdapter, Span
 
 Table = NDArray[np.int64]
 
@@ -29,49 +29,55 @@ class Batch:
     `block_offsets[span[FIRST_BLOCK] + p // BLOCK_TOKENS]`.
     """
 
-    token_ids: Table
+    token_ids: Table  # a negative one is an index into the last step's tokens, from their end
     positions: Table
     spans: Table  # [spans, SPAN_COLUMNS]
     block_offsets: Table
     segments: Table  # [adapters, SEGMENT_COLUMNS]; rows of the base model are in none
     piece_offsets: Table
     layouts: list[Layout]  # indexed by segment[LAYOUT]
-    sampled_rows: Table
-    sampled_segments: Table  # as `segments`, over the sampled rows alone
-    sampled_request_ids: list[int]
+    output_rows: Table  # the rows that get logits
+    output_segments: Table  # as `segments`, over the output rows alone
 
 
-def build_batch(spans: Sequence[Span]) -> Batch:
+def by_adapter(spans: Sequence[Span]) -> dict[PlacedAdapter | None, list[Span]]:
+    """The spans in the order in which a batch holds their rows."""
     groups: dict[PlacedAdapter | None, list[Span]] = {}
     for span in spans:
         groups.setdefault(span.adapter, []).append(span)
+    return groups
 
-    # Flat lists, because NumPy is slow to read nested ones.
+
+def build_batch(spans: Sequence[Span], last_samples: Mapping[int, int] | None = None) -> Batch:
+    """`last_samples` gives, by request id, the negative index that takes the place of LAST_SAMPLE."""
+    # These are flat lists, because NumPy is slow to read nested ones.
     token_ids: list[int] = []
     span_table: list[int] = []
     segments: list[int] = []
-    sampled_segments: list[int] = []
+    output_rows: list[int] = []
+    output_segments: list[int] = []
     block_tables, piece_tables = [], []
     layouts: dict[Layout, int] = {}
-    sampled: dict[int, int] = {}
     rows = blocks = pieces = 0
-    for adapter, group in groups.items():
-        first_row, first_sampled = rows, len(sampled)
-        for request_id, tokens, first_position, block_table, _, samples in group:
+    for adapter, group in by_adapter(spans).items():
+        first_row, first_output = rows, len(output_rows)
+        for request_id, tokens, first_position, block_table, _, outputs, _ in group:
             span_table += rows, len(tokens), first_position, blocks
             token_ids += tokens
+            if tokens[0] == LAST_SAMPLE:
+                assert last_samples is not None
+                token_ids[rows] = last_samples[request_id]
             block_tables.append(block_table)
             blocks += len(block_table)
             rows += len(tokens)
-            if samples:
-                sampled[request_id] = rows - 1
+            output_rows += range(rows - outputs, rows)
         if adapter is not None:
             offsets, rank = adapter.piece_offsets, adapter.layout.max_rank
             layout = layouts.setdefault(adapter.layout, len(layouts))
             vectors = offsets[rank] if len(offsets) > rank else ABSENT
             segments += first_row, rows - first_row, layout, pieces, vectors
-            if sampled_count := len(sampled) - first_sampled:
-                sampled_segments += first_sampled, sampled_count, layout, pieces, vectors
+            if output_count := len(output_rows) - first_output:
+                output_segments += first_output, output_count, layout, pieces, vectors
             piece_tables.append(offsets)
             pieces += len(offsets)
 
@@ -85,9 +91,8 @@ def build_batch(spans: Sequence[Span]) -> Batch:
         segments=_table(segments).reshape(-1, SEGMENT_COLUMNS),
         piece_offsets=_joined(piece_tables),
         layouts=list(layouts),
-        sampled_rows=_table(sampled.values()),
-        sampled_segments=_table(sampled_segments).reshape(-1, SEGMENT_COLUMNS),
-        sampled_request_ids=list(sampled),
+        output_rows=_table(output_rows),
+        output_segments=_table(output_segments).reshape(-1, SEGMENT_COLUMNS),
     )
 
 

@@ -1,8 +1,9 @@
-"""The bounds that a back end sizes its buffers for."""
+"""The bounds on a step, which a back end sizes its buffers for."""
 
 from dataclasses import dataclass
 
 BLOCK_TOKENS = 16
+_LEAST_OUTPUT_ROWS = 32  # so that a server with a small batch does not score a prompt one token a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,3 +11,13 @@ class BatchLimits:
     max_batch_size: int
     max_batch_tokens: int
     max_model_len: int
+
+    @property
+    def max_output_rows(self) -> int:
+        """How many rows of a step may have logits. Each takes memory for the whole vocabulary."""
+        return max(self.max_batch_size, min(_LEAST_OUTPUT_ROWS, self.max_batch_tokens))
+
+    @property
+    def max_spans(self) -> int:
+        """A request has at most two spans in a step: one that is scored, and one that is sampled."""
+        return 2 * self.max_batch_size

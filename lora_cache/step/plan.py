@@ -2,10 +2,14 @@
 
 from array import array
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from lora_cache.adapters.layout import Layout
 from lora_cache.step.limits import BatchLimits
+
+# Stands for the token that the step before this one samples for the request. The host does not know it yet.
+LAST_SAMPLE = -1
 
 
 @dataclass(eq=False)
@@ -26,20 +30,35 @@ class PlacedAdapter:
     piece_offsets: "array[int]"  # bytes, typecode "q"
 
 
+class Output(Enum):
+    """What becomes of the logits of a span's output rows."""
+
+    SAMPLE = auto()  # they choose the request's next token
+    SCORE = auto()  # each row gives the log-probability of the prompt token that follows it
+
+
 class Span(NamedTuple):
-    """Consecutive tokens of one request."""
+    """Consecutive tokens of one request. A request's spans in one step follow each other."""
 
     request_id: int
-    token_ids: list[int]
+    token_ids: list[int]  # the first may be LAST_SAMPLE
     first_position: int
     block_offsets: "array[int]"  # bytes, typecode "q"; from position 0 to the span's end at least
     adapter: PlacedAdapter | None
-    samples: bool  # the span ends the known tokens, so its last logits choose the next one
+    output_rows: int  # logits are computed for this many of its last rows
+    output: Output = Output.SAMPLE
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + len(self.token_ids)
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Valid until it is committed: the offset tables are the pool's own, not copies."""
+    """The spans of one step, which all belong to one model.
 
-    model: ScheduledModel  # a step runs one
+    The offset tables are the pool's own, and change when it moves bytes. An executor copies them as it launches.
+    """
+
+    model: ScheduledModel
     spans: list[Span]

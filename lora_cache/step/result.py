@@ -1,9 +1,21 @@
 """What a step gives back."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Choice(NamedTuple):
+    """The token at one position, with the log-probabilities that the request asked for."""
+
     token_id: int
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The outputs of a step by request id, in order of position. It may name requests that have ended since."""
+
+    sampled: dict[int, list[Choice]] = field(default_factory=dict)
+    scored: dict[int, list[Choice]] = field(default_factory=dict)
+    failed: set[int] = field(default_factory=set)  # their logits were not finite, so their outputs mean nothing

@@ -28,7 +28,7 @@ from lora_cache import (
 )
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.engine.loop import Loop
-from lora_cache.executor.local import Executor
+from lora_cache.executor.local import LocalExecutor
 from tests.support.tiny import EOS, VOCABULARY, peft_greedy
 
 SMALL = {"device_cache": "64MiB", "host_cache": "8MiB"}
@@ -215,7 +215,7 @@ def test_closing_answers_every_caller_and_frees_the_memory(long_model):
 def test_a_fault_in_a_step_reaches_every_caller(long_model, monkeypatch):
     with Engine(long_model, **SMALL) as engine:
         running = engine.submit(PROMPT, sampling=ENDLESS)
-        monkeypatch.setattr(Executor, "execute", lambda *_: 1 / 0)
+        monkeypatch.setattr(LocalExecutor, "launch", lambda *_: 1 / 0)
         for call in (running.result, engine.stats, lambda: engine.generate("a")):
             with pytest.raises(LoraCacheError, match="ZeroDivisionError"):
                 call()

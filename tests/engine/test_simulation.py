@@ -1,5 +1,7 @@
 """The simulator passes the real code, and catches each fault planted in it."""
 
+from dataclasses import replace
+
 import pytest
 
 import kv.blocks
@@ -39,6 +41,8 @@ def test_every_invariant_holds():
             "adapter left the device": stats.device.adapters.evictions,
             "adapter left the host": stats.host.adapters.evictions,
             "KV left the host": stats.host.kv_blocks.evictions,
+            "token fed back on the device": rig.machine.fed_back_tokens,
+            "step of a request that had ended": rig.machine.rows_of_ended_requests,
             "disk read": sum(rig.loop.timings.disk_read.counts),
             "failed disk read": rig.loop.timings.disk_read_failures,
             "deadline": rig.loop.timings.outcomes["deadline_exceeded"],
@@ -194,7 +198,56 @@ def never_remove_files(patch):
     patch(StoredCatalog, "take_retired", lambda self: [])
 
 
+def sample_before_the_last_tokens_are_known(patch):
+    def run_overlapped(self, plan):
+        previous, self._running = self._running, self._launch(plan) if plan.spans else None
+        if self._running:
+            self._sample(self._running)
+        if previous:
+            self._finish(previous)
+
+    patch(Loop, "_run_overlapped", run_overlapped)
+
+
+def feed_back_the_last_known_token(patch):
+    span = Request._span
+
+    def stale_span(self, first, end, *outputs):
+        return span(self, first, end, *outputs)._replace(token_ids=self.token_ids[first:end] or self.token_ids[-1:])
+
+    patch(Request, "_span", stale_span)
+
+
+def lose_the_sample_of_a_preempted_request(patch):
+    commit = Scheduler.commit
+
+    def commit_the_running(self, plan, result, *times):
+        for request in self.waiting:
+            result.sampled.pop(request.request_id, None)
+            result.scored.pop(request.request_id, None)
+        waiting = {request.request_id for request in self.waiting}
+        commit(
+            self, replace(plan, spans=[span for span in plan.spans if span.request_id not in waiting]), result, *times
+        )
+
+    patch(Scheduler, "commit", commit_the_running)
+
+
+def take_a_scored_prefix_from_the_cache(patch):
+    patch(Request, "reusable_blocks", property(lambda self: (len(self.token_ids) - 1) // 16))
+
+
+def ignore_the_limit_on_output_rows(patch):
+    schedule = Request.schedule
+    patch(Request, "schedule", lambda self, tokens, output_rows: schedule(self, tokens, 10**9))
+
+
 FAULTS = {
+    sample_before_the_last_tokens_are_known: "penalties would miss",
+    feed_back_the_last_known_token: "differs from that of the request run alone|read other KV",
+    lose_the_sample_of_a_preempted_request: "was not sampled|scores are wrong",
+    take_a_scored_prefix_from_the_cache: "was not sampled|scores are wrong",
+    ignore_the_limit_on_output_rows: "too many output rows",
     leak_the_adapters_device_pin: "device pins differ",
     leave_the_adapter_out_of_the_key: "read other KV",
     leave_the_salt_out_of_the_key: "read other KV",
@@ -214,7 +267,7 @@ FAULTS = {
     answer_a_request_and_leave_it_scheduled: "has stayed",
     run_before_the_disk_read_ends: "read other weights|source changed",
     leave_requests_in_the_disk_queue: "hangs|nobody can reach",
-    keep_the_bytes_of_a_failed_read: "read other weights",
+    keep_the_bytes_of_a_failed_read: "read other weights|host pins differ",
     remove_files_at_the_delete: "still needed them",
     never_remove_files: "files stayed",
 }

@@ -66,7 +66,7 @@ import torch
 from kv.transfers import Copy, Run, Transfers
 from lora_cache import Sampling
 from lora_cache.executor.cuda_tiers import CudaTiers
-from lora_cache.sampling.device import sample_on_device
+from lora_cache.sampling.device import DeviceChoices
 from lora_cache.sampling.state import SamplingState
 from lora_cache.step.batch import build_batch
 from lora_cache.executor.decoder import Decoder
@@ -82,7 +82,7 @@ def serve():
     for step in Workload(spec, dtype, [Request(None, 3)]).steps:
         tiers.start(Transfers([Run(1 << 19, 3 << 18, 64)], [Copy(False, [Run(0, 0, 64)])]))
         tiers.finished_copies()
-        sample_on_device(kernels.run(build_batch(step)), [SamplingState(Sampling(temperature=1), [], [])])
+        DeviceChoices(kernels.run(build_batch(step)), [SamplingState(Sampling(temperature=1), [], [])]).wait()
     kernels.close()
     tiers.close()
 

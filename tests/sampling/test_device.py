@@ -1,4 +1,4 @@
-"""`sample_on_device` against `sample_on_host`, for the same draws."""
+"""The device's sampler against the host's, for the same draws."""
 
 import random
 
@@ -7,9 +7,9 @@ import torch
 
 from lora_cache import Sampling
 from lora_cache.sampling import device as device_sampling
-from lora_cache.sampling.device import queue_choices, sample_on_device
-from lora_cache.sampling.host import sample_on_host
-from lora_cache.sampling.state import SamplingState
+from lora_cache.sampling.device import DeviceChoices, queue_choices
+from lora_cache.sampling.host import HostChoices
+from lora_cache.sampling.state import KnownToken, SamplingState
 from tests.support.triton_rig import DEVICE
 
 VOCABULARY = 300
@@ -38,8 +38,8 @@ def random_states(count, seed):
 def assert_same_choices(logits, make_states, steps=6):
     host_states, device_states = make_states(), make_states()
     for _ in range(steps):
-        expected = sample_on_host(logits.clone(), host_states)
-        choices = sample_on_device(logits.to(DEVICE, copy=True), device_states)
+        expected = HostChoices(logits.clone(), host_states).wait()
+        choices = DeviceChoices(logits.to(DEVICE, copy=True), device_states).wait()
         assert [choice and choice.token_id for choice in choices] == [each and each.token_id for each in expected]
         for row, choice, wanted, *states in zip(logits, choices, expected, host_states, device_states, strict=True):
             if choice is None:
@@ -78,8 +78,21 @@ def test_rows_that_are_not_finite(value):
     assert_same_choices(logits, lambda: random_states(60, seed=1), steps=2)
 
 
+@pytest.mark.parametrize(("sampler", "device"), [(HostChoices, "cpu"), (DeviceChoices, DEVICE)])
+def test_known_tokens_are_scored_beside_rows_that_sample(sampler, device):
+    logits, known = random_logits(5), {0: KnownToken(7, 0), 3: KnownToken(299, 3)}
+    states = [known.get(row, state) for row, state in enumerate(random_states(5, seed=3))]
+    alone = HostChoices(logits.clone(), random_states(5, seed=3)).wait()
+    choices = sampler(logits.to(device, copy=True), states)
+    assert choices.token_ids.tolist() == [known.get(row, choice).token_id for row, choice in enumerate(alone)]
+    for row, (token_id, alternatives) in known.items():
+        choice, logprobs = choices.wait()[row], logits[row].log_softmax(0)
+        assert (choice.token_id, choice.logprob) == (token_id, pytest.approx(logprobs[token_id].item(), abs=1e-5))
+        assert list(choice.top_logprobs or ()) == logprobs.topk(alternatives).indices.tolist()
+
+
 def test_no_rows():
-    assert sample_on_device(torch.empty(0, VOCABULARY, device=DEVICE), []) == []
+    assert DeviceChoices(torch.empty(0, VOCABULARY, device=DEVICE), []).wait() == []
 
 
 def test_nothing_is_read_back_before_the_results():
@@ -87,4 +100,4 @@ def test_nothing_is_read_back_before_the_results():
     states = random_states(50, seed=2)
     for state in states:
         state.record(5)
-    assert queue_choices(torch.empty(50, VOCABULARY, device="meta"), states).shape == (50, 2 + 2 * 5)
+    assert queue_choices(torch.empty(50, VOCABULARY, device="meta"), states)[1].shape == (50, 2 + 2 * 5)

@@ -5,8 +5,8 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lora_cache import Sampling
-from lora_cache.sampling.device import sample_on_device
-from lora_cache.sampling.host import sample_on_host
+from lora_cache.sampling.device import DeviceChoices
+from lora_cache.sampling.host import HostChoices
 from lora_cache.sampling.state import SamplingState
 
 LOGITS = 2 * torch.randn(1, 3000, generator=torch.Generator().manual_seed(0))
@@ -14,7 +14,7 @@ RANKED = LOGITS[0].argsort(descending=True).tolist()
 
 
 def choose(state, logits=LOGITS):
-    return sample_on_host(logits.clone(), [state])[0]
+    return HostChoices(logits.clone(), [state]).wait()[0]
 
 
 @pytest.mark.parametrize(
@@ -66,18 +66,18 @@ def test_a_vanishing_temperature_is_greedy():
 def test_logits_that_are_not_finite_fail_their_own_row(bad):
     logits = LOGITS.repeat(2, 1)
     logits[0, 1234] = bad
-    first, second = sample_on_host(logits, [SamplingState(Sampling(), [], ()) for _ in range(2)])
+    first, second = HostChoices(logits, [SamplingState(Sampling(), [], ()) for _ in range(2)]).wait()
     assert first is None
     assert second.token_id == RANKED[0]
 
 
-@pytest.mark.parametrize("sample", [sample_on_host, sample_on_device])
+@pytest.mark.parametrize("sample", [HostChoices, DeviceChoices])
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logit, penalty", [(1e38, 0.001), (-1e38, 100)])
 def test_a_penalty_that_overflows_fails_its_own_row(sample, temperature, logit, penalty):
     states = [
         SamplingState(Sampling(temperature=temperature, repetition_penalty=each), [0, 1], ()) for each in (penalty, 0)
     ]
-    first, second = sample(torch.full((2, 2), logit), states)
+    first, second = sample(torch.full((2, 2), logit), states).wait()
     assert first is None
     assert second.token_id in (0, 1)

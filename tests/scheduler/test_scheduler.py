@@ -6,6 +6,7 @@ from lora_cache.errors import InvalidArgumentError, ResourceExhaustedError
 from lora_cache.messages import Bottleneck, Tier
 from lora_cache.scheduler.diagnosis import WINDOW_SECONDS
 from lora_cache.scheduler.scheduler import MAX_OVERTAKES
+from lora_cache.step.plan import LAST_SAMPLE
 from tests.support.simulator.rig import BLOCK, Rig
 
 SIZE = 64  # of the rig's default adapter
@@ -290,3 +291,23 @@ def test_the_diagnosis_follows_the_last_few_seconds():
     assert rig.stats().bottleneck is Bottleneck.LOW_CONCURRENCY
     rig.now += WINDOW_SECONDS + 0.1
     assert rig.stats().bottleneck is Bottleneck.IDLE
+
+
+# Scoring and overlap.
+
+
+def test_a_scored_prompt_shares_the_output_rows_and_holds_up_no_other():
+    rig = Rig()
+    rig.submit([0] * 50, prompt_logprobs=True)
+    rig.submit([1] * 10, max_tokens=2)
+    steps = [[(span.request_id, len(span.token_ids), span.output_rows) for span in rig.step().spans] for _ in range(2)]
+    assert steps == [[(0, 32, 32), (1, 9, 0)], [(1, 1, 1), (0, 17, 17), (0, 1, 1)]]
+    rig.drain()
+
+
+def test_an_overlapped_request_gets_no_step_past_its_last_token():
+    rig = Rig(overlaps=True)
+    client = rig.submit([0] * 5, max_tokens=3)
+    steps = [[span.token_ids for span in rig.step().spans] for _ in range(4)]
+    assert steps == [[[0] * 5], [[LAST_SAMPLE]], [[LAST_SAMPLE]], []]
+    assert client.ended

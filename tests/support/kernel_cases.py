@@ -192,7 +192,7 @@ class Workload:
 
         placed = {adapter: PlacedAdapter(adapter.layout, take(len(pieces[adapter]))) for adapter in adapters}
         spans = [
-            Span(index, [], 0, take(count), placed.get(request.adapter), False)
+            Span(index, [], 0, take(count), placed.get(request.adapter), 0)
             for index, (request, count) in enumerate(zip(requests, block_counts, strict=True))
         ]
         self.steps = list(self._schedule(spec, requests, spans, limits))
@@ -206,8 +206,8 @@ class Workload:
                 count = min(budget, prompt - done if done < prompt else int(done < prompt + request.decode_steps))
                 if count and len(step) < limits.max_batch_size:
                     tokens = [self._rng.randrange(spec.vocab_size) for _ in range(count)]
-                    samples = done + count >= prompt
-                    step.append(spans[index]._replace(token_ids=tokens, first_position=done, samples=samples))
+                    outputs = int(done + count >= prompt)
+                    step.append(spans[index]._replace(token_ids=tokens, first_position=done, output_rows=outputs))
                     computed[index] += count
                     budget -= count
             if not step:

@@ -16,6 +16,11 @@ def small_engine(model, kernels="reference", **settings):
     return Engine(model, device=device, dtype="float32", kernels=kernels, **sizes | settings)
 
 
+def set_overlap(engine, overlaps):
+    """A GPU overlaps its steps and a CPU does not, but every back end must be right either way."""
+    engine._loop._executor.overlaps = overlaps
+
+
 def assert_equal_to_peft(engine, model, adapters, *, uploads=None, prompt=PROMPT, tokens=5):
     """Runs the base model and the adapters together. `uploads` are the same adapters in another form."""
     ids = [engine.upload_adapter(source).lora_task_id for source in uploads or adapters]

@@ -105,3 +105,13 @@ def peft_greedy(model, adapter, prompt_ids, tokens):
     output = oracle.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **settings)
     best = torch.cat(output.logits).log_softmax(-1).max(-1)
     return best.indices.tolist(), best.values.tolist()
+
+
+@torch.no_grad()
+def peft_prompt_logprobs(model, adapter, prompt_ids):
+    """[position, token]: the log-probabilities of what follows each prompt token but the last, in float32."""
+    oracle = load_model(model)
+    if adapter is not None:
+        with warnings.catch_warnings(action="ignore"):
+            oracle = PeftModel.from_pretrained(oracle, str(adapter)).eval()
+    return oracle(input_ids=torch.tensor([list(prompt_ids)])).logits[0, :-1].log_softmax(-1)

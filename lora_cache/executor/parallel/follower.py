@@ -11,7 +11,7 @@ import torch
 
 from kv.transfers import Copy
 from lora_cache.device import on_device
-from lora_cache.executor.local import Executor
+from lora_cache.executor.local import LocalExecutor
 from lora_cache.executor.parallel.group import Group, group_for
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.memory_plan import MemoryPlan
@@ -20,10 +20,12 @@ from lora_cache.models.sharding import shard_spec
 from lora_cache.step.batch import Batch
 
 
-class Order(Enum):
+class Command(Enum):
+    """The first part of a message from rank 0. Each comment says what follows it."""
+
     TRANSFER = auto()  # the transfers, and a number for each copy
-    REPORT = auto()  # answered with the number of each copy that has ended since
-    STEP = auto()  # the model's index and the batch
+    REPORT = auto()  # nothing; it is answered with the number of each copy that has ended since
+    STEP = auto()  # the model's index, the batch, and how many tokens of the last step it takes, or None
 
 
 def follow(
@@ -43,27 +45,37 @@ def follow(
         group.connect(folder)
         return group.all_reduce
 
-    executor = Executor(checkpoints, memory, host_file=host_file, connect=connect)
+    executor = LocalExecutor(checkpoints, memory, host_file=host_file, connect=connect)
     connection.send("ready")
     numbers: dict[Copy, int] = {}
     with on_device(memory.device):
         while True:
             match connection.recv():
-                case Order.TRANSFER, transfers, copy_numbers:
+                case Command.TRANSFER, transfers, copy_numbers:
                     numbers |= dict(zip(transfers.copies, copy_numbers, strict=True))
                     executor.tiers.start(transfers)
-                case (Order.REPORT,):
+                case (Command.REPORT,):
                     ended = executor.tiers.finished_copies()
                     connection.send([numbers.pop(copy) for copy in ended])
-                case Order.STEP, model_index, batch:
-                    run_step(executor, group, model_index, batch)
+                case Command.STEP, model_index, batch, count:
+                    zeros = None if count is None else torch.zeros(count, device=memory.device)
+                    run_step(executor, group, model_index, batch, zeros)
 
 
-def run_step(executor: Executor, group: Group, model_index: int, batch: Batch) -> torch.Tensor:
-    """On rank 0, gives the logits of the whole vocabulary."""
-    kernels = executor.kernels[model_index]
-    assert kernels.spec.shard is not None
-    return group.gather_logits(kernels.run(batch), kernels.spec.shard)
+def run_step(
+    executor: LocalExecutor, group: Group, model_index: int, batch: Batch, last_tokens: torch.Tensor | None
+) -> torch.Tensor:
+    """Runs one rank's part of a step. On rank 0 it gives the logits of the whole vocabulary.
+
+    Only rank 0 samples. The others pass zeros for the last step's tokens, and a sum over the ranks fills them in.
+    """
+    if last_tokens is not None:
+        column = last_tokens.float()[:, None]  # float32 holds every token id exactly
+        group.all_reduce(column)
+        last_tokens = column.long().flatten()
+    shard = executor.kernels[model_index].spec.shard
+    assert shard is not None
+    return group.gather_logits(executor.forward(model_index, batch, last_tokens), shard)
 
 
 def _plan_of_rank(rank: int, checkpoints: Sequence[Checkpoint], memory: MemoryPlan) -> MemoryPlan:

@@ -60,10 +60,10 @@ class Workers:
             except BlockingIOError:
                 raise self._stuck(rank) from None
 
-    def receive(self, *, patiently: bool = False) -> list[Any]:
-        """The next answer of each."""
+    def receive(self, *, without_timeout: bool = False) -> list[Any]:
+        """Returns the next answer of each worker."""
         for rank, connection in enumerate(self._connections, 1):
-            if not connection.poll(None if patiently else self._timeout_seconds):
+            if not connection.poll(None if without_timeout else self._timeout_seconds):
                 raise self._stuck(rank)
         return [connection.recv() for connection in self._connections]
 
@@ -79,7 +79,7 @@ class Workers:
             raise self.failure.result()
 
     def kill(self) -> None:
-        """They hold nothing that needs saving."""
+        """Kills the workers, which hold nothing that needs saving."""
         self._killed = True
         for process in self._processes:
             process.kill()

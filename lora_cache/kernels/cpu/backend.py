@@ -20,7 +20,7 @@ from lora_cache.kernels.cpu.product import PRODUCT_SCRATCH_BYTES, pack_panels
 from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
-from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
+from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
 from lora_cache.machine import usable_cores
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, Batch, Table
@@ -37,7 +37,7 @@ Inbox = queue.SimpleQueue[tuple[NDArray[Any], ...] | None]
 class Rows(NamedTuple):
     address: int
     stride: int
-    sampled: bool
+    is_output: bool
 
 
 class Sum(NamedTuple):
@@ -45,7 +45,7 @@ class Sum(NamedTuple):
 
     after_phases: int
     values: Tensor
-    sampled: bool
+    is_output: bool
     is_embedding: bool
 
 
@@ -65,7 +65,7 @@ class CpuKernels(Kernels[Rows]):
     @classmethod
     def workspace_bytes(cls, spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
         rotations = 4 * 4 * limits.max_batch_tokens * spec.head_size
-        tables = limits.max_batch_size * (8 * -(-limits.max_model_len // BLOCK_TOKENS) + 64)
+        tables = limits.max_spans * (8 * -(-limits.max_model_len // BLOCK_TOKENS) + 64)
         sampling = _SAMPLING_BYTES_PER_TOKEN_ID * spec.whole_vocab_size
         # Scratch for the most threads, so that the figure is the same on every machine.
         scratch = MAX_THREADS * _scratch_bytes(spec)
@@ -110,7 +110,8 @@ class CpuKernels(Kernels[Rows]):
             worker.start()
             self._workers[worker] = inbox
 
-    def run(self, batch: Batch) -> Tensor:
+    def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+        batch = with_known_tokens(batch, last_tokens)
         if self.spec.shard:
             batch, foreign_rows = with_own_tokens(batch, self.spec.shard)
         rows, spans = len(batch.token_ids), batch.spans
@@ -141,21 +142,21 @@ class CpuKernels(Kernels[Rows]):
             block_offsets=address(batch.block_offsets),
             piece_offsets=address(batch.piece_offsets),
             layouts=address(np.array(layouts, np.int64)),
-            sampled_rows=address(batch.sampled_rows),
+            output_rows=address(batch.output_rows),
             span_tiles=address(span_tiles),
             span_tile_count=len(span_tiles),
             all=row_set(rows, batch.segments),
-            sampled=row_set(len(batch.sampled_rows), batch.sampled_segments),
+            outputs=row_set(len(batch.output_rows), batch.output_segments),
         )
         done = 0
-        for after_phases, values, sampled, is_embedding in self._sums:
+        for after_phases, values, is_output, is_embedding in self._sums:
             self._launch(self._phases[done:after_phases], step)
             if is_embedding:
                 values.numpy()[:rows][foreign_rows] = 0
-            self.all_reduce(values[: len(batch.sampled_rows) if sampled else rows])
+            self.all_reduce(values[: len(batch.output_rows) if is_output else rows])
             done = after_phases
         self._launch(self._phases[done:], step)
-        return self._logits[: len(batch.sampled_rows)]
+        return self._logits[: len(batch.output_rows)]
 
     def close(self) -> None:
         for worker, inbox in self._workers.items():
@@ -163,17 +164,17 @@ class CpuKernels(Kernels[Rows]):
             worker.join()  # or it might free tensors while the interpreter exits, which aborts the process
 
     def embed(self, embedding: Linear, position_embedding: Tensor | None) -> Rows:
-        hidden = self._rows("hidden", self.spec.hidden_size, sampled=False)
+        hidden = self._rows("hidden", self.spec.hidden_size, is_output=False)
         positions = self._address(None if position_embedding is None else position_embedding.contiguous())
         self._linear(records.FINISH_EMBED, None, embedding, target=hidden[:2], position_embedding=positions)
         if self.spec.shard:
-            self._record_sum("hidden", sampled=False, is_embedding=True)
+            self._record_sum("hidden", is_output=False, is_embedding=True)
         return hidden
 
     def normalise(self, hidden: Rows, norm: Norm) -> Rows:
-        normed = self._rows("normed", norm.spec.size, hidden.sampled)
+        normed = self._rows("normed", norm.spec.size, hidden.is_output)
         self._record(
-            records.NORMALISE, hidden.sampled, hidden=hidden[:2], second_norm=self._norm(norm), target=normed[:2]
+            records.NORMALISE, hidden.is_output, hidden=hidden[:2], second_norm=self._norm(norm), target=normed[:2]
         )
         return normed
 
@@ -190,7 +191,7 @@ class CpuKernels(Kernels[Rows]):
         )
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
-        attended = self._rows("attended", self.spec.query_heads * self.spec.head_size, sampled=False)
+        attended = self._rows("attended", self.spec.query_heads * self.spec.head_size, is_output=False)
         window = attention.window or 0
         self._record(
             records.ATTEND, False, source=queries[:2], target=attended[:2], layer=attention.layer, window=window
@@ -198,38 +199,38 @@ class CpuKernels(Kernels[Rows]):
         return attended
 
     def project_up(self, x: Rows, linear: Linear) -> Rows:
-        activated = self._rows("activated", linear.outputs // (1 + self.spec.gated), x.sampled)
+        activated = self._rows("activated", linear.outputs // (1 + self.spec.gated), x.is_output)
         self._linear(records.FINISH_UP, x, linear, target=activated[:2])
         return activated
 
     def project_residual(self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm) -> Rows:
-        normed = self._rows("normed", norm.spec.size, x.sampled)
+        normed = self._rows("normed", norm.spec.size, x.is_output)
         norms = {"first_norm": self._norm(post_norm), "second_norm": self._norm(norm)}
         fields = {"hidden": hidden[:2], "target": normed[:2], **norms}
         if self.spec.shard:
             partial = self._linear(records.FINISH_PARTIAL, x, linear)
-            self._record_sum("product", x.sampled)
+            self._record_sum("product", x.is_output)
             nothing_left = 0, 0, 0, linear.outputs, 0, 0, 0  # no bias and no modules: they are in the sum
-            self._record(records.FINISH_RESIDUAL, x.sampled, linear=nothing_left, product=partial[:2], **fields)
+            self._record(records.FINISH_RESIDUAL, x.is_output, linear=nothing_left, product=partial[:2], **fields)
         else:
             self._linear(records.FINISH_RESIDUAL, x, linear, **fields)
         return normed
 
-    def keep_sampled(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
+    def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         def keep(source: Rows, name: str) -> Rows:
-            kept = Rows(self._buffers[name].data_ptr(), source.stride, sampled=True)
-            self._record(records.KEEP_SAMPLED, True, source=source[:2], target=kept[:2])
+            kept = Rows(self._buffers[name].data_ptr(), source.stride, is_output=True)
+            self._record(records.KEEP_OUTPUTS, True, source=source[:2], target=kept[:2])
             return kept
 
-        return keep(attended, "sampled_attended"), keep(hidden, "sampled_hidden")
+        return keep(attended, "output_attended"), keep(hidden, "output_hidden")
 
     def project_logits(self, x: Rows, linear: Linear) -> Rows:
         return self._linear(records.FINISH_LOGITS, x, linear)
 
     def _linear(self, finish: int, x: Rows | None, linear: Linear, **fields: Any) -> Rows:
         """Records the product, or without `x` the look-up, and then the phase that finishes it."""
-        sampled = x is not None and x.sampled
-        product, delta = (self._rows(name, linear.outputs, sampled) for name in ("product", "delta"))
+        is_output = x is not None and x.is_output
+        product, delta = (self._rows(name, linear.outputs, is_output) for name in ("product", "delta"))
         weight, bias, widths = map(self._address, (linear.weight, linear.bias, torch.tensor(linear.widths)))
         shared = {
             "linear": (weight, bias, linear.inputs, linear.outputs, linear.first_target, len(linear.widths), widths),
@@ -237,23 +238,23 @@ class CpuKernels(Kernels[Rows]):
             "delta": delta[:2],
         }
         if x is None:
-            self._record(records.LOOK_UP, sampled, **shared)
+            self._record(records.LOOK_UP, is_output, **shared)
         else:
-            self._record(records.PRODUCT, sampled, source=x[:2], **shared)
-        self._record(finish, sampled, **shared, **fields)
+            self._record(records.PRODUCT, is_output, source=x[:2], **shared)
+        self._record(finish, is_output, **shared, **fields)
         return product
 
-    def _record(self, kind: int, sampled: bool, **fields: Any) -> None:
-        self._recorded.append(_filled(records.PHASE, kind=kind, sampled=sampled, **fields))
+    def _record(self, kind: int, is_output: bool, **fields: Any) -> None:
+        self._recorded.append(_filled(records.PHASE, kind=kind, is_output=is_output, **fields))
 
-    def _record_sum(self, buffer: str, sampled: bool, *, is_embedding: bool = False) -> None:
-        self._sums.append(Sum(len(self._recorded), self._view(buffer, self.spec.hidden_size), sampled, is_embedding))
+    def _record_sum(self, buffer: str, is_output: bool, *, is_embedding: bool = False) -> None:
+        self._sums.append(Sum(len(self._recorded), self._view(buffer, self.spec.hidden_size), is_output, is_embedding))
 
     def _view(self, buffer: str, columns: int) -> Tensor:
         return self._buffers[buffer].view(torch.float32).unfold(0, columns, _stride(columns))
 
-    def _rows(self, buffer: str, columns: int, sampled: bool) -> Rows:
-        return Rows(self._buffers[buffer].data_ptr(), _stride(columns), sampled)
+    def _rows(self, buffer: str, columns: int, is_output: bool) -> Rows:
+        return Rows(self._buffers[buffer].data_ptr(), _stride(columns), is_output)
 
     def _norm(self, norm: Norm | None) -> tuple[float, ...]:
         if norm is None:
@@ -312,9 +313,9 @@ def _widest_stack(spec: ModelSpec) -> int:
 
 
 def _buffer_values(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
-    tokens, sampled = limits.max_batch_tokens, limits.max_batch_size
+    tokens, outputs = limits.max_batch_tokens, limits.max_output_rows
     hidden, attended = _stride(spec.hidden_size), _stride(spec.query_heads * spec.head_size)
-    product = max(tokens * _stride(_widest_stack(spec)), sampled * _stride(spec.vocab_size))
+    product = max(tokens * _stride(_widest_stack(spec)), outputs * _stride(spec.vocab_size))
     return {
         "hidden": tokens * hidden,
         "normed": tokens * hidden,
@@ -322,8 +323,8 @@ def _buffer_values(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
         "activated": tokens * _stride(max(layer.mlp_down.inputs for layer in spec.layers)),
         "product": product,
         "delta": product,
-        "sampled_hidden": sampled * hidden,
-        "sampled_attended": sampled * attended,
+        "output_hidden": outputs * hidden,
+        "output_attended": outputs * attended,
     }
 
 

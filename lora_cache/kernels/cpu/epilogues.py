@@ -11,7 +11,7 @@ from lora_cache.kernels.cpu.records import (
     FINISH_QKV,
     FINISH_RESIDUAL,
     FINISH_UP,
-    KEEP_SAMPLED,
+    KEEP_OUTPUTS,
     NORMALISE,
     Record,
 )
@@ -135,6 +135,6 @@ def finish_row(phase: Record, step: Record, rows: Record, row: int, arena: Point
         _normalise(target, phase.second_norm, arena)
     elif kind == FINISH_LOGITS and step.logit_softcap != 0:
         softcap(y, outputs, step.logit_softcap)
-    elif kind == KEEP_SAMPLED:
+    elif kind == KEEP_OUTPUTS:
         stride = phase.source.stride
-        _copy(target, floats(phase.source.address) + integers(step.sampled_rows)[row] * stride, stride, f32(1))
+        _copy(target, floats(phase.source.address) + integers(step.output_rows)[row] * stride, stride, f32(1))

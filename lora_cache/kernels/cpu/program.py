@@ -50,7 +50,7 @@ def phase_runner() -> RunPhases:
         arena, threads, scratch = stored(step.arena, marker), step.threads, step.scratch + thread * step.scratch_bytes
         for index in range(len(phases)):
             phase = phases[index]
-            rows = step.sampled if phase.sampled else step.all
+            rows = step.outputs if phase.is_output else step.all
             multiplies = phase.kind == PRODUCT or phase.kind == LOOK_UP
             if multiplies:
                 tasks = product_tasks(phase, rows.count)

@@ -7,7 +7,7 @@ import numpy as np
 Record = Any  # one element of an array of the dtypes below; kernels read its fields as attributes
 
 # What a phase does. All the threads share its tasks, and it ends before the next begins.
-PRODUCT, ATTEND, LOOK_UP, KEEP_SAMPLED, FINISH_EMBED, FINISH_QKV, FINISH_UP, FINISH_RESIDUAL, FINISH_LOGITS = range(9)
+PRODUCT, ATTEND, LOOK_UP, KEEP_OUTPUTS, FINISH_EMBED, FINISH_QKV, FINISH_UP, FINISH_RESIDUAL, FINISH_LOGITS = range(9)
 NORMALISE = 9
 FINISH_PARTIAL = 10  # adds the adapter and the bias, and leaves the row to be summed over the devices
 
@@ -25,7 +25,7 @@ NORM = _record("weight bias size", "epsilon weight_offset")
 LINEAR = _record("weight bias inputs outputs first_target modules widths")
 
 PHASE = _record(
-    "kind sampled layer window rotations rotated position_embedding",
+    "kind is_output layer window rotations rotated position_embedding",
     linear=LINEAR,
     source=BUFFER,
     target=BUFFER,
@@ -36,7 +36,7 @@ PHASE = _record(
     second_norm=NORM,  # of the keys, or after the residual add
 )
 
-# Either all the rows of the batch, or the sampled ones. `tiles` are segments cut to at most LORA_TILE_ROWS rows;
+# Either all the rows of the batch, or the output ones. `tiles` are segments cut to at most LORA_TILE_ROWS rows;
 # `row_tiles` gives each row's tile, or -1 for a row of the base model.
 ROW_SET = _record("count tiles tile_count row_tiles")
 
@@ -44,8 +44,8 @@ STEP = _record(
     # The same in every step:
     "arena query_heads kv_heads head_size gated gelu threads scratch scratch_bytes "
     # `layouts` holds the addresses of each layout's modules and scales; `row_blocks` each row's KV block.
-    "token_ids positions row_blocks block_offsets piece_offsets layouts sampled_rows span_tiles span_tile_count",
+    "token_ids positions row_blocks block_offsets piece_offsets layouts output_rows span_tiles span_tile_count",
     "attention_scale attention_softcap logit_softcap embedding_multiplier",
     all=ROW_SET,
-    sampled=ROW_SET,
+    outputs=ROW_SET,
 )

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lora_cache.device import explain_out_of_memory, on_device, upload
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
-from lora_cache.kernels.collectives import with_own_tokens
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
 from lora_cache.kernels.triton import workspace
 from lora_cache.kernels.triton.attention import attend, merge
@@ -22,7 +21,8 @@ from lora_cache.kernels.triton.sgmv import shrink
 from lora_cache.kernels.triton.tables import (
     ALL_ROWS_PART,
     HEADER_ENTRIES,
-    SAMPLED_PART,
+    OUTPUT_PART,
+    TOKEN_IDS,
     Step,
     StepShape,
     Tiler,
@@ -40,14 +40,14 @@ _WARP_THREADS, _MAX_THREAD_REGISTERS, _PROCESSOR_REGISTERS = 32, 255, 65536
 
 class Rows(NamedTuple):
     values: Tensor  # as many rows as a step can have
-    sampled: bool = False
+    is_output: bool = False
 
     def count_in(self, shape: StepShape) -> int:
-        return shape.sampled_rows if self.sampled else shape.rows
+        return shape.output_rows if self.is_output else shape.rows
 
     @property
     def part(self) -> int:
-        return SAMPLED_PART if self.sampled else ALL_ROWS_PART
+        return OUTPUT_PART if self.is_output else ALL_ROWS_PART
 
 
 class TritonKernels(Kernels[Rows]):
@@ -100,7 +100,7 @@ class TritonKernels(Kernels[Rows]):
         with on_device(self.device), explain_out_of_memory(self.device, "the workspace", needed):
             self.record(forward)
             # Tables of zeros are a step with no work: every kernel compiles, and none touches the arena.
-            run_eagerly(self.operations, StepShape(rows=1, sampled_rows=1, prefill_tiles=1, decode_tiles=2))
+            run_eagerly(self.operations, StepShape(rows=1, output_rows=1, prefill_tiles=1, decode_tiles=2))
             if self.arena.is_cuda:
                 self._graphs = capture(self.operations, self._graph_shapes)
                 # Torch keeps this block and cuts later tensors from it. Without it, each larger batch would take new
@@ -114,20 +114,18 @@ class TritonKernels(Kernels[Rows]):
             self._buffers[name] = torch.zeros(count, dtype=dtype, device=self.device)
         forward()
 
-    def run(self, batch: Batch) -> Tensor:
-        own, foreign_rows = with_own_tokens(batch, self.spec.shard) if self.spec.shard else (batch, None)
-        step, rows = self.tiler.tile(own), len(batch.token_ids)
+    def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+        step, rows = self.tiler.tile(batch), len(batch.token_ids)
         # Only ranks above 512 outgrow the buffers. Halves of a step are steps too, as in chunked prefill.
         if step.partial_rows > max_partial_rows(self.limits) or len(step.tables) > len(self._buffers["tables"]):
             if rows == 1:
                 raise LoraCacheError("a step's tables outgrow the limits that the kernels were prepared for")
-            first = self.run(some_rows(batch, 0, rows // 2)).clone()
-            rest = self.run(some_rows(batch, rows // 2, rows)).clone()
+            first = self.run(some_rows(batch, 0, rows // 2), last_tokens).clone()
+            rest = self.run(some_rows(batch, rows // 2, rows), last_tokens).clone()
             return torch.cat([first, rest], out=self.logits(batch))
         with on_device(self.device):
-            if foreign_rows is not None:
-                upload(foreign_rows, self._buffers["foreign_rows"][:rows])
             shape = self.stage(step)
+            self._finish_token_ids(step, last_tokens)
             if shape in self._graphs:
                 self._graphs[shape].replay()
             else:
@@ -139,9 +137,20 @@ class TritonKernels(Kernels[Rows]):
         upload(step.tables, self._buffers["tables"][: len(step.tables)])
         return next((shape for shape in self._graph_shapes if shape.covers(step.shape)), step.shape)
 
+    def _finish_token_ids(self, step: Step, last_tokens: Tensor | None) -> None:
+        """Fills in the last step's tokens, and then cuts the ids to a shard's. Both are done on the device."""
+        token_ids = self._buffers["tables"][int(step.tables[TOKEN_IDS.value]) :][: step.shape.rows]
+        if last_tokens is not None:
+            torch.where(token_ids < 0, last_tokens.take(token_ids.clamp(max=-1)), token_ids, out=token_ids)
+        if shard := self.spec.shard:
+            foreign = torch.ne(
+                token_ids // shard.vocab_size, shard.rank, out=self._buffers["foreign_rows"][: len(token_ids)]
+            )
+            token_ids.sub_(shard.tokens.start).masked_fill_(foreign, 0)
+
     def logits(self, batch: Batch) -> Tensor:
         """Where the operations leave them."""
-        return self._rows("logits", self.spec.vocab_size).values[: len(batch.sampled_rows)]
+        return self._rows("logits", self.spec.vocab_size).values[: len(batch.output_rows)]
 
     def close(self) -> None:
         if self.arena.is_cuda:
@@ -197,7 +206,7 @@ class TritonKernels(Kernels[Rows]):
         return out
 
     def project_up(self, x: Rows, linear: Linear) -> Rows:
-        out = self._rows("activated", linear.outputs // (2 if self.spec.gated else 1), x.sampled)
+        out = self._rows("activated", linear.outputs // (2 if self.spec.gated else 1), x.is_output)
         config = self._configs.expand(linear)._replace(activation=self.spec.activation, gated=self.spec.gated)
         return self._expand(linear, self._multiply(x, linear), out, config)
 
@@ -205,30 +214,32 @@ class TritonKernels(Kernels[Rows]):
         base, config = self._multiply(x, linear), self._configs.expand(linear)
         if post_norm is None and not self.spec.shard:
             return self.normalise(self._expand(linear, base, hidden, config._replace(accumulates=True)), norm)
-        update = self._expand(linear, base, self._rows("update", linear.outputs, x.sampled), config)
+        update = self._expand(linear, base, self._rows("update", linear.outputs, x.is_output), config)
         if self.spec.shard:
             self._sum_over_devices(update)
         return self._add_and_normalise(hidden, norm, update.values, post_norm)
 
-    def keep_sampled(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
+    def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         def gather(source: Tensor, name: str) -> Rows:
-            out, numbers = self._rows(name, source.shape[1], sampled=True), self._buffers["tables"][HEADER_ENTRIES:]
+            out, numbers = self._rows(name, source.shape[1], is_output=True), self._buffers["tables"][HEADER_ENTRIES:]
             self.operations.append(
                 lambda shape: torch.index_select(
-                    source, 0, numbers[: shape.sampled_rows], out=out.values[: shape.sampled_rows]
+                    source, 0, numbers[: shape.output_rows], out=out.values[: shape.output_rows]
                 )
             )
             return out
 
-        return gather(attended.values, "sampled_attended"), gather(hidden.values, "sampled_hidden")
+        return gather(attended.values, "output_attended"), gather(hidden.values, "output_hidden")
 
     def project_logits(self, x: Rows, linear: Linear) -> Rows:
         config = self._configs.expand(linear)._replace(softcap=self.spec.logit_softcap)
-        return self._expand(linear, self._multiply(x, linear), self._rows("logits", linear.outputs, x.sampled), config)
+        return self._expand(
+            linear, self._multiply(x, linear), self._rows("logits", linear.outputs, x.is_output), config
+        )
 
-    def _rows(self, buffer: str, width: int, sampled: bool = False) -> Rows:
+    def _rows(self, buffer: str, width: int, is_output: bool = False) -> Rows:
         values = self._buffers[buffer]
-        return Rows(values[: len(values) - len(values) % width].view(-1, width), sampled)
+        return Rows(values[: len(values) - len(values) % width].view(-1, width), is_output)
 
     def _sum_over_devices(self, rows: Rows) -> None:
         """A graph sums its padding too, which nothing reads. Equal GPUs pad a step alike."""
@@ -273,7 +284,7 @@ class TritonKernels(Kernels[Rows]):
         return out
 
     def _add_and_normalise(self, hidden: Rows, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Rows:
-        out = self._rows("normalised", norm.spec.size, hidden.sampled)
+        out = self._rows("normalised", norm.spec.size, hidden.is_output)
         columns = padded(norm.spec.size)
         rows = max(_NORM_BLOCK_VALUES // columns, 1)
         arguments = (

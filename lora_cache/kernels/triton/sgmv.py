@@ -35,7 +35,7 @@ class Lora(NamedTuple):
     tables: Any
     arena: Any
     partials: Any
-    part: Any  # of the header: all rows, or the sampled ones
+    part: Any  # of the header: all rows, or the output ones
     first_target: Any
     inputs: Any
 

@@ -30,10 +30,10 @@ RANK_BLOCK, MAX_KEY_SPLITS, KEYS_IN_BLOCK = _constants(16, 32, BLOCK_TOKENS)
 
 # The header. A list takes two entries: where it starts, and how many items it has.
 TOKEN_IDS, POSITIONS, ROW_BLOCKS, PREFILL_TILES, DECODE_TILES, MERGES = _constants(*range(0, 12, 2))
-# Then comes a part for the SGMV over all rows, and one for that over the sampled rows.
+# Then comes a part for the SGMV over all rows, and one for that over the output rows.
 EXPAND_VECTORS, EXPAND_TILES, SHRINK_VECTORS, SHRINK_TILES, SHRINK_SPLITS, ROWS = _constants(0, 2, 4, 6, 8, 9)
-ALL_ROWS_PART, SAMPLED_PART, HEADER_ENTRIES = 12, 22, 32
-# The sampled rows' numbers follow the header, at a fixed place, because torch gathers them.
+ALL_ROWS_PART, OUTPUT_PART, HEADER_ENTRIES = 12, 22, 32
+# The output rows' numbers follow the header, at a fixed place, because torch gathers them.
 
 # An SGMV tile: consecutive rows of one adapter. A vector is a tile of one row. Shrink has one for each block of ranks.
 FIRST_ROW, ROW_COUNT, MODULES, PIECES, VECTORS, FIRST_PARTIAL, FIRST_RANK, TILE_COLUMNS = _constants(*range(8))
@@ -54,7 +54,7 @@ class StepShape(NamedTuple):
     """All that the launches of a step depend on. Any bound on these will do."""
 
     rows: int
-    sampled_rows: int
+    output_rows: int
     prefill_tiles: int
     decode_tiles: int
 
@@ -77,12 +77,14 @@ def max_decode_tiles(requests: int, programs: int, kv_heads: int) -> int:
 
 
 def max_table_entries(limits: BatchLimits, targets: int) -> int:
-    requests, rows = limits.max_batch_size, limits.max_batch_tokens
+    requests, rows = limits.max_spans, limits.max_batch_tokens
     tiles = 2 * requests + rows // RANK_BLOCK.value
     sgmv = 2 * (tiles + (tiles * _USUAL_RANK + MAX_RANK) // RANK_BLOCK.value) * TILE_COLUMNS.value
     attention = (rows + requests + MAX_PROGRAMS) * ATTENTION_COLUMNS.value
     for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK + targets * MODULE_COLUMNS.value
-    return int(HEADER_ENTRIES + 3 * rows + sgmv + attention + (requests + 1) * for_each_request)
+    return int(
+        HEADER_ENTRIES + limits.max_output_rows + 3 * rows + sgmv + attention + (requests + 1) * for_each_request
+    )
 
 
 class _Writer:
@@ -112,9 +114,9 @@ class Tiler:
 
     def tile(self, batch: Batch) -> Step:
         writer = _Writer()
-        sampled_count = len(batch.sampled_rows)
-        writer.append(batch.sampled_rows)
-        writer.append(np.zeros(self.limits.max_batch_size - sampled_count, np.int64))
+        output_count = len(batch.output_rows)
+        writer.append(batch.output_rows)
+        writer.append(np.zeros(self.limits.max_output_rows - output_count, np.int64))
         prefill_tiles, decode_tiles = self._add_attention(writer, batch)
 
         modules = np.zeros((1 + len(batch.layouts), self.targets, MODULE_COLUMNS.value), np.int64)
@@ -124,9 +126,9 @@ class Tiler:
         ranks = np.array([0, *(layout.max_rank for layout in batch.layouts)])
         partial_rows = max(
             self._add_sgmv(writer, ALL_ROWS_PART, batch.segments, len(batch.token_ids), ranks, *starts),
-            self._add_sgmv(writer, SAMPLED_PART, batch.sampled_segments, sampled_count, ranks, *starts),
+            self._add_sgmv(writer, OUTPUT_PART, batch.output_segments, output_count, ranks, *starts),
         )
-        shape = StepShape(len(batch.token_ids), sampled_count, prefill_tiles, decode_tiles)
+        shape = StepShape(len(batch.token_ids), output_count, prefill_tiles, decode_tiles)
         return Step(np.concatenate(writer.parts), shape, partial_rows)
 
     def _add_sgmv(
@@ -204,16 +206,15 @@ def some_rows(batch: Batch, start: int, stop: int) -> Batch:
             table[:, batches.FIRST_POSITION] += kept_first - first
         return table[np.flatnonzero(table[:, batches.ROW_COUNT])]
 
-    first_sampled, last_sampled = batch.sampled_rows.searchsorted([start, stop]).tolist()
+    first_output, last_output = batch.output_rows.searchsorted([start, stop]).tolist()
     return replace(
         batch,
         token_ids=batch.token_ids[start:stop],
         positions=batch.positions[start:stop],
         spans=clipped(batch.spans, start, stop, positions=True),
         segments=clipped(batch.segments, start, stop),
-        sampled_rows=batch.sampled_rows[first_sampled:last_sampled] - start,
-        sampled_segments=clipped(batch.sampled_segments, first_sampled, last_sampled),
-        sampled_request_ids=batch.sampled_request_ids[first_sampled:last_sampled],
+        output_rows=batch.output_rows[first_output:last_output] - start,
+        output_segments=clipped(batch.output_segments, first_output, last_output),
     )
 
 

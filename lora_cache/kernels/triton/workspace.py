@@ -25,20 +25,20 @@ _ROUNDING_BYTES_PER_LAYER = 4 * 2 * _MIB  # torch rounds each matrix up to 2 MiB
 
 
 def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> dict[str, tuple[int, torch.dtype]]:
-    rows, sampled = limits.max_batch_tokens, limits.max_batch_size
+    rows, outputs = limits.max_batch_tokens, limits.max_output_rows
     hidden, queries = spec.hidden_size, spec.query_heads * spec.head_size
     stacks = [stack for layer in spec.layers for stack in (layer.qkv, layer.mlp_up)]
     widest = max(hidden, *(sum(module.outputs for module in stack) for stack in stacks))
     is_shard = spec.shard is not None
     keeps_updates = is_shard or any(layer.attention_post_norm or layer.mlp_post_norm for layer in spec.layers)
-    split_heads = tables.max_decode_tiles(sampled, MAX_PROGRAMS, spec.kv_heads) * spec.query_heads
+    split_heads = tables.max_decode_tiles(limits.max_spans, MAX_PROGRAMS, spec.kv_heads) * spec.query_heads
     partial_sums = tables.max_partial_rows(limits) * max(map(len, stacks)) * tables.RANK_BLOCK.value
     return {
         "tables": (tables.max_table_entries(limits, len(spec.targets)), torch.int64),
         "partials": (partial_sums, torch.float32),
         "hidden": (rows * hidden, torch.float32),
         "normalised": (rows * hidden, dtype),
-        "base": (max(rows * widest, sampled * spec.vocab_size), dtype),
+        "base": (max(rows * widest, outputs * spec.vocab_size), dtype),
         "update": (rows * hidden * keeps_updates, torch.float32),
         "foreign_rows": (rows * is_shard, torch.bool),
         "queries": (rows * queries, dtype),
@@ -46,9 +46,9 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "split_sums": (split_heads * spec.head_size, torch.float32),
         "split_weights": (split_heads * 2, torch.float32),
         "activated": (rows * max(layer.mlp_down.inputs for layer in spec.layers), dtype),
-        "sampled_attended": (sampled * queries, dtype),
-        "sampled_hidden": (sampled * hidden, torch.float32),
-        "logits": (sampled * spec.vocab_size, torch.float32),
+        "output_attended": (outputs * queries, dtype),
+        "output_hidden": (outputs * hidden, torch.float32),
+        "logits": (outputs * spec.vocab_size, torch.float32),
     }
 
 
@@ -63,7 +63,8 @@ def graph_shapes(spec: ModelSpec, limits: BatchLimits, programs: int, prefill_to
 
     def shape(rows: int, prefill_tiles: int) -> StepShape:
         requests = min(rows, limits.max_batch_size)
-        return StepShape(rows, requests, prefill_tiles, tables.max_decode_tiles(requests, programs, spec.kv_heads))
+        decode_tiles = tables.max_decode_tiles(requests, programs, spec.kv_heads)
+        return StepShape(rows, min(rows, limits.max_output_rows), prefill_tiles, decode_tiles)
 
     decode = {min(rows, limits.max_batch_size, limits.max_batch_tokens) for rows in _DECODE_ROWS}
     prefill = {min(rows, limits.max_batch_tokens) for rows in _PREFILL_ROWS}

@@ -31,9 +31,9 @@ SMALL = ["--device=cpu", "--device-cache=64MiB", "--host-cache=1MiB"]
 # The command, with an engine that fails in the first step after SIGUSR1.
 BREAKABLE = """
 import signal, sys
-from lora_cache.executor.local import Executor
+from lora_cache.executor.local import LocalExecutor
 from server.cli import main
-signal.signal(signal.SIGUSR1, lambda *_: setattr(Executor, "execute", lambda *_: 1 / 0))
+signal.signal(signal.SIGUSR1, lambda *_: setattr(LocalExecutor, "launch", lambda *_: 1 / 0))
 sys.exit(main())
 """
 

@@ -25,7 +25,7 @@ def test_each_family_on_two_ranks(two_ranks, case_of, family):
 
 
 def test_an_adapter_adds_no_collective(two_ranks, case_of, monkeypatch):
-    case, kernels, shapes = case_of(FAMILIES[0]), two_ranks._loop._executor.kernels[0], []
+    case, kernels, shapes = case_of(FAMILIES[0]), two_ranks._loop._executor.local.kernels[0], []
     all_reduce = kernels.all_reduce
     monkeypatch.setattr(kernels, "all_reduce", lambda rows: (shapes.append(tuple(rows.shape)), all_reduce(rows)))
     adapter = two_ranks.upload_adapter(case.adapters[0], model=str(case.model))

@@ -97,4 +97,4 @@ def test_logits_are_the_same_to_the_bit_in_any_batch_and_any_chunks(make_rig, na
 
     alone = last_logits([1] * 300, [])
     assert torch.equal(alone, last_logits([200, 100], []))
-    assert torch.equal(alone, last_logits([37, 1, 190, 2, 70], [other._replace(token_ids=tokens[:5], samples=True)]))
+    assert torch.equal(alone, last_logits([37, 1, 190, 2, 70], [other._replace(token_ids=tokens[:5], output_rows=1)]))

@@ -54,7 +54,7 @@ def test_tiles_cover_each_row_once_and_fit(programs, longest_span):
         assert len(tables) <= sizes["tables"]
         assert partial_rows * 3 * t.RANK_BLOCK.value <= sizes["partials"]
         assert shape.decode_tiles * SPEC.query_heads * SPEC.head_size <= sizes["split_sums"]
-        for part, rows in ((t.ALL_ROWS_PART, shape.rows), (t.SAMPLED_PART, shape.sampled_rows)):
+        for part, rows in ((t.ALL_ROWS_PART, shape.rows), (t.OUTPUT_PART, shape.output_rows)):
             entries = part + t.EXPAND_VECTORS.value, part + t.EXPAND_TILES.value
             assert rows_of(tables, t.TILE_COLUMNS, *entries) == list(range(rows))
         attended = rows_of(tables, t.ATTENTION_COLUMNS, t.PREFILL_TILES.value, t.DECODE_TILES.value)

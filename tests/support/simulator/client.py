@@ -5,16 +5,15 @@ import threading
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
 from lora_cache.errors import LoraCacheError
-from lora_cache.messages import Sampling
 from tests.support.simulator.adapters import cells_of
-from tests.support.simulator.machine import next_state, output_alone, states_of
+from tests.support.simulator.machine import next_state, output_alone, score, states_of
 
 
 class Client:
     """Reads its answer as a caller of the engine does, and knows which KV and which tokens to expect."""
 
-    def __init__(self, rig, request_id, model, prompt_ids, lora_task_id, max_tokens, salt, timeout):
-        self.prompt_ids, self.output = prompt_ids, []
+    def __init__(self, rig, request_id, model, prompt_ids, lora_task_id, max_tokens, salt, timeout, sampling):
+        self.prompt_ids, self.sampling, self.output, self.scores = prompt_ids, sampling, [], []
         self.salt = salt + "!" * model.index  # the simulated models differ as salts do
         self.deadline = None if timeout is None else rig.now + timeout
         self.request = None  # the scheduler's, once it is accepted
@@ -27,9 +26,9 @@ class Client:
             prompt_ids=prompt_ids,
             lora_task_id=lora_task_id,
             salt=salt,
-            sampling=Sampling(),
+            sampling=sampling,
             max_tokens=max_tokens,
-            ending_ids=frozenset(),
+            ending_ids=frozenset(sampling.stop_token_ids),
             arrived_at=rig.now,
             deadline=self.deadline,
             decode=lambda token_ids: "x" * len(token_ids),
@@ -46,6 +45,7 @@ class Client:
         """Takes what the loop has delivered, without waiting."""
         try:
             while not self.ended and (delta := self.generation._take(_NEVER_AWAITED, whole=False)):
+                self.scores += delta.prompt_logprobs
                 for token_id in delta.token_ids:
                     self.output.append(token_id)
                     self.states.append(next_state(self.states[-1], token_id))
@@ -55,7 +55,11 @@ class Client:
         if self.ended and self.request:
             alone = output_alone(self.adapter_cells, self.salt, self.prompt_ids, len(self.output))
             assert self.output == alone, "the output differs from that of the request run alone"
-            assert self.error or len(self.output) == self.request.max_tokens, "an answer has the wrong length"
+        if self.ended and not self.error:
+            stops = [index + 1 for index, token in enumerate(self.output) if token in self.sampling.stop_token_ids]
+            assert len(self.output) == min([*stops, self.request.max_tokens]), "an answer has the wrong length"
+            scored = self.states[2 : len(self.prompt_ids) + 1] if self.sampling.prompt_logprobs else []
+            assert self.scores == list(map(score, scored)), "the prompt's scores are wrong"
 
 
 _NEVER_AWAITED = threading.Event()

@@ -28,6 +28,11 @@ def choose(state):
     return (state >> 20) % VOCABULARY
 
 
+def score(state):
+    """Stands for the log-probability of the token that led to this state."""
+    return float(state % 1000)
+
+
 def output_alone(adapter_cells, salt, prompt_ids, tokens):
     """What the request gives with no cache and no neighbours."""
     state, output = states_of(adapter_cells, salt, prompt_ids)[-1], []
@@ -68,7 +73,7 @@ class Machine:
             write(targets, target, cells)
 
     def compute(self, model, span, client):
-        """Reads the adapter and the context, writes the span's KV, and returns the next token."""
+        """Reads the adapter and the context, writes the span's KV, and returns the state after each of its tokens."""
         assert model is client.request.model, "a step ran a request of another model"
         adapter_cells = []
         if span.adapter:
@@ -81,12 +86,12 @@ class Machine:
         context = [client.states[0], *cells[width - 1 : span.first_position * width : width]]
         assert context == client.states[: span.first_position + 1], "a step read other KV than the request's"
 
-        state = context[-1]
+        states = context[-1:]
         for position, token_id in enumerate(span.token_ids, span.first_position):
-            state = next_state(state, token_id)
+            states.append(state := next_state(states[-1], token_id))
             block, slot = divmod(position, BLOCK_TOKENS)
             write(self.device, span.block_offsets[block] + slot * width, [state] * width)
-        return choose(state)
+        return states[1:]
 
     def _ends(self, copy):
         return (self.host, self.device) if copy.to_device else (self.device, self.host)

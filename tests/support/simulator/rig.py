@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from lora_cache.messages import ModelStats
+from lora_cache.messages import ModelStats, Sampling
 from lora_cache.step.limits import BatchLimits
 from tests.support.simulator import stepping
 from tests.support.simulator.adapters import Model, describe
@@ -30,6 +30,7 @@ class Rig:
         max_waiting=100,
         block_bytes=(BLOCK,),
         store=None,
+        overlaps=False,
     ):
         self.now = 0.0
         self.step_seconds = [STEP_SECONDS] * len(block_bytes)
@@ -44,7 +45,7 @@ class Rig:
         self.models = [Model(self, index, size) for index, size in enumerate(block_bytes)]
         self.catalog = make_catalog(self.pool, self.models, store)
         self.scheduler = stepping.WatchedScheduler(self, watermark_bytes=watermark_bytes, max_waiting=max_waiting)
-        self.machine = stepping.MachineExecutor(self, device_bytes, host_bytes)
+        self.machine = stepping.MachineExecutor(self, device_bytes, host_bytes, overlaps)
         self.loop = SimulatedLoop(self)
         self.admin = Administrator(self, store)
         self.complete(self.admin.open())
@@ -124,10 +125,20 @@ class Rig:
 
     # Requests.
 
-    def submit(self, prompt_ids, lora_task_id=None, *, max_tokens=1, salt="", model=0, timeout=None):
+    def submit(self, prompt_ids, lora_task_id=None, *, max_tokens=1, salt="", model=0, timeout=None, **sampling):
         """Returns the request's client, or raises the loop's refusal."""
         request_id = next(self._request_ids)
-        client = Client(self, request_id, self.models[model], list(prompt_ids), lora_task_id, max_tokens, salt, timeout)
+        client = Client(
+            self,
+            request_id,
+            self.models[model],
+            list(prompt_ids),
+            lora_task_id,
+            max_tokens,
+            salt,
+            timeout,
+            Sampling(**sampling),
+        )
         self.clients[request_id] = client
         self.loop.submit(client.job)
         self.loop.run_commands()

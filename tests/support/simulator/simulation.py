@@ -32,6 +32,7 @@ class Simulation:
             "max_waiting": random.choice((4, 40)),
             "block_bytes": random.choice(MODELS),
             "store": MemoryStore() if seed % 2 else None,
+            "overlaps": seed % 3 > 0,
         }
         self.rig = Rig(**self.options)
         self.failure_chance = random.choice((0, 0.05, 0.2))  # of each write and each access to the disk
@@ -98,6 +99,8 @@ class Simulation:
             max_tokens=random.choice((1, 2, 5, 20, 40)),
             salt=random.choice(("", "", "", "tenant")),
             timeout=random.choice((*[None] * 9, 0.1)),
+            stop_token_ids=random.choice(((), (), (), (0,))),
+            prompt_logprobs=random.random() < 0.15,
         )
 
     def model_for(self, lora_task_id):

@@ -4,9 +4,10 @@ from concurrent.futures import Future
 from itertools import count
 
 from lora_cache.scheduler.scheduler import Scheduler
-from lora_cache.step.result import Choice
+from lora_cache.step.plan import LAST_SAMPLE, Output
+from lora_cache.step.result import Choice, StepResult
 from tests.support.simulator import invariants
-from tests.support.simulator.machine import Machine
+from tests.support.simulator.machine import Machine, choose, next_state, score
 
 IDLE_SECONDS = 0.01  # how long a turn takes when it computes nothing
 
@@ -57,10 +58,15 @@ class WatchedScheduler(Scheduler):
         self.last_plan = plan = super().plan()
         tokens = sum(len(span.token_ids) for span in plan.spans)
         assert tokens <= rig.limits.max_batch_tokens, "too many tokens"
-        assert len(plan.spans) <= rig.limits.max_batch_size, "too many requests"
-        if rig.machine.copies_end_at_once and tokens < rig.limits.max_batch_tokens:
-            running = [request.model for request in self.running]
-            assert len(plan.spans) == running.count(plan.model) >= bool(running), (
+        output_rows, requests = sum(span.output_rows for span in plan.spans), {span.request_id for span in plan.spans}
+        assert output_rows <= rig.limits.max_output_rows, "too many output rows"
+        assert len(requests) <= rig.limits.max_batch_size, "too many requests"
+        assert len(plan.spans) <= rig.limits.max_spans, "too many spans"
+        has_room = tokens < rig.limits.max_batch_tokens and output_rows < rig.limits.max_output_rows
+        if rig.machine.copies_end_at_once and has_room:
+            # Only a request whose last token is being sampled has nothing to do.
+            unfinished = [each for each in self.running if each.request_id in requests or each.num_unscheduled_tokens]
+            assert len(requests) == [each.model for each in unfinished].count(plan.model) >= bool(unfinished), (
                 "a running request lost a step although copies end at once"
             )
         rig.trace.append([(span.request_id, span.first_position, list(span.block_offsets)) for span in plan.spans])
@@ -68,10 +74,15 @@ class WatchedScheduler(Scheduler):
 
 
 class MachineExecutor(Machine):
-    """The machine, with the methods that the loop calls on an executor and on its tiers."""
+    """The machine, with the methods that the loop calls on an executor and on its tiers.
 
-    def __init__(self, rig, device_bytes, host_bytes):
+    A device works in the order of the calls, so a step is computed as it is launched. Only its result comes later.
+    """
+
+    def __init__(self, rig, device_bytes, host_bytes, overlaps):
         super().__init__(device_bytes, host_bytes)
+        self.overlaps, self.last_step = overlaps, None
+        self.fed_back_tokens = self.rows_of_ended_requests = 0
         self.tiers, self.failure = self, Future()
         self.ending_copies = self.sample_fails = None  # `turn` sets both
         self.copies_end_at_once = True  # as on a CPU, in every turn so far
@@ -87,9 +98,46 @@ class MachineExecutor(Machine):
         self.copies_end_at_once &= not self.in_flight
         return ended
 
-    def execute(self, model_index, batch, states):
-        rig, plan = self._rig, self._rig.scheduler.last_plan
-        rig.now += rig.step_seconds[model_index]
-        model = rig.models[model_index]
-        tokens = {span.request_id: self.compute(model, span, rig.clients[span.request_id]) for span in plan.spans}
-        return [None if self.sample_fails() else Choice(tokens[each]) for each in batch.sampled_request_ids]
+    def launch(self, plan):
+        self.last_step = MachineStep(self._rig, plan, self.last_step)
+        return self.last_step
+
+
+class MachineStep:
+    def __init__(self, rig, plan, previous):
+        assert previous is None or previous.outputs is not None, "a step was launched before the last one sampled"
+        self._rig, self._seconds, self.outputs = rig, rig.step_seconds[plan.model.index], None
+        self._rows = []  # each span with outputs, and the state after each of its output rows
+        self.device_tokens = {}
+        for span in plan.spans:
+            if span.token_ids == [LAST_SAMPLE]:
+                assert span.request_id in previous.device_tokens, "a step asked for a token that was not sampled"
+                span = span._replace(token_ids=[previous.device_tokens[span.request_id]])
+                rig.machine.fed_back_tokens += 1
+            states = rig.machine.compute(plan.model, span, rig.clients[span.request_id])
+            if span.output_rows:
+                self._rows.append((span, states[-span.output_rows :]))
+
+    def sample(self, sampling_states):
+        self.outputs = outputs = StepResult()
+        for span, states in self._rows:
+            request_id, sampling_state = span.request_id, sampling_states.get(span.request_id)
+            if self._rig.machine.sample_fails():
+                outputs.failed.add(request_id)
+            if span.output is Output.SAMPLE:
+                self.device_tokens[request_id] = choose(states[0])
+                outputs.sampled[request_id] = [Choice(choose(states[0]))]
+            if sampling_state is None:
+                self._rig.machine.rows_of_ended_requests += 1
+            elif span.output is Output.SAMPLE:
+                earlier_tokens = span.end_position - len(self._rig.clients[request_id].prompt_ids)
+                assert sampling_state.output_tokens == earlier_tokens, "penalties would miss a token"
+            else:
+                positions = range(span.end_position - span.output_rows + 1, span.end_position + 1)
+                token_ids = [sampling_state.prompt_token(position).token_id for position in positions]
+                scores = map(score, map(next_state, states, token_ids))
+                outputs.scored[request_id] = list(map(Choice, token_ids, scores))
+
+    def result(self):
+        self._rig.now += self._seconds
+        return self.outputs

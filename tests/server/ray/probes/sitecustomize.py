@@ -23,7 +23,7 @@ def note_address(event, arguments):
 def break_engine_when_told():
     while not (FOLDER / f"break-{os.getpid()}").exists():
         time.sleep(0.5)
-    sys.modules["lora_cache.executor.local"].Executor.execute = lambda *_: 1 / 0
+    sys.modules["lora_cache.executor.local"].LocalExecutor.launch = lambda *_: 1 / 0
 
 
 sys.addaudithook(note_address)

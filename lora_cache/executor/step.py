@@ -1,0 +1,70 @@
+"""A launched step: which request each row of logits belongs to, and what becomes of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from lora_cache.messages import Sampling
+from lora_cache.sampling.state import RowState, SamplingState
+from lora_cache.step.batch import Batch, build_batch, by_adapter
+from lora_cache.step.plan import Output, StepPlan
+from lora_cache.step.result import Choice, StepResult
+
+_ENDED = SamplingState(Sampling(), (), ())  # for the rows of a request that has ended: greedy, which costs least
+
+
+class Choices(Protocol):
+    """A sampler's choices for the rows of one step."""
+
+    @property
+    def token_ids(self) -> Tensor:
+        """A valid token id for each row, on the device, even where the logits are not finite."""
+
+    def wait(self) -> list[Choice | None]:
+        """A choice for each row, or None where its logits are not finite."""
+
+
+Sampler = Callable[[Tensor, Sequence[RowState]], Choices]
+# Takes a model's index, a batch, and the tokens that its negative ids index. Gives the logits of its output rows.
+Forward = Callable[[int, Batch, Tensor | None], Tensor]
+
+
+class LaunchedStep:
+    """Making one starts its forward pass. The rest is `Step`'s contract."""
+
+    _choices: Choices  # once it has sampled
+
+    def __init__(self, plan: StepPlan, previous: "LaunchedStep | None", forward: Forward, sampler: Sampler) -> None:
+        batch = build_batch(plan.spans, previous._last_rows if previous else None)
+        feeds_back = previous is not None and batch.token_ids.min() < 0
+        last_tokens = previous._choices.token_ids if previous and feeds_back else None
+        self._logits, self._sampler = forward(plan.model.index, batch, last_tokens), sampler
+        self._spans = [span for group in by_adapter(plan.spans).values() for span in group if span.output_rows]
+        self._last_rows: dict[int, int] = {}  # by request id, counted from the end as negative indexes are
+        row = -len(batch.output_rows)
+        for span in self._spans:
+            row += span.output_rows
+            self._last_rows[span.request_id] = row - 1
+
+    def sample(self, states: Mapping[int, SamplingState]) -> None:
+        rows: list[RowState] = []
+        for span in self._spans:
+            state = states.get(span.request_id, _ENDED)
+            if span.output is Output.SAMPLE or state is _ENDED:
+                rows += [state] * span.output_rows
+            else:
+                end = span.end_position
+                rows += (state.prompt_token(position + 1) for position in range(end - span.output_rows, end))
+        self._choices = self._sampler(self._logits, rows)
+        del self._logits  # under tensor parallelism they are a fresh tensor, and the next step needs that memory
+
+    def result(self) -> StepResult:
+        choices, result, row = self._choices.wait(), StepResult(), 0
+        for span in self._spans:
+            own = [choice for choice in choices[row : row + span.output_rows] if choice]
+            row += span.output_rows
+            if len(own) < span.output_rows:
+                result.failed.add(span.request_id)
+            (result.sampled if span.output is Output.SAMPLE else result.scored)[span.request_id] = own
+        return result
