@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING
 
 from lora_cache.adapters.config import PeftConfig, parse_config
 from lora_cache.adapters.files import TENSORRT_CONFIG, AdapterFiles
-from lora_cache.catalog.catalog import check_name
+from lora_cache.catalog.names import check_name
 from lora_cache.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 from lora_cache.messages import Adapter
 from lora_cache.units import MIB, format_exact

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lora_cache.errors import NotFoundError
 from lora_cache.messages import Eviction, Tier
 
-REMEMBERED_DEPARTURES = 100_000  # ids and names, each counted
+REMEMBERED_DEPARTURES = 100_000  # an adapter with a name counts twice
 LISTED_EVICTIONS = 64
 
 
@@ -44,7 +44,7 @@ class Departures:
         self._evictions.appendleft((lora_task_id, tier, now, reason))
 
     def evictions(self, now: float) -> tuple[Eviction, ...]:
-        """Newest first."""
+        """Returns the latest evictions, newest first."""
         return tuple(
             Eviction(lora_task_id=lora_task_id, tier=tier, seconds_ago=now - at, reason=reason)
             for lora_task_id, tier, at, reason in self._evictions

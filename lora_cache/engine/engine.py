@@ -15,11 +15,9 @@ from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.leases import AdapterVersion
-from lora_cache.catalog.stored_catalog import StoredCatalog
+from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.admin.admin import AdapterAdmin
-from lora_cache.engine.admin.shared_changes import SharedChanges
-from lora_cache.engine.admin.stored_changes import StoredChanges
+from lora_cache.engine.admin.writer import Upload
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
 from lora_cache.engine.loop import Loop
@@ -38,7 +36,6 @@ from lora_cache.store.store import Store
 from lora_cache.validation import check_integer, check_salt, check_sampling, check_text
 
 logger = logging.getLogger("lora_cache")
-adapter_logger = logger.getChild("adapters")
 
 DEFAULT_MAX_TOKENS = 256
 # From about this many rows a step is bound by arithmetic, not by reading weights, so more requests gain little.
@@ -79,7 +76,7 @@ class Engine:
         self.models = [ServedModel(index, checkpoint, memory) for index, checkpoint in enumerate(checkpoints)]
 
         self._pool = pool = Pool(memory.device_cache_bytes, memory.host_cache_bytes, memory.alignment_bytes)
-        self._catalog = (Catalog if adapter_store is None else StoredCatalog)(pool, self.models)
+        self._catalog = Catalog(pool, self.models)
         self._scheduler = Scheduler(
             pool,
             self._catalog,
@@ -89,25 +86,19 @@ class Engine:
         )
         self._request_ids = itertools.count()
         with contextlib.ExitStack() as undo:
-            # Before the weights load, so that a refusal comes at once.
-            store = None if adapter_store is None else (SharedStore if shared_store else Store)(adapter_store)
+            # The store opens before the weights load, so that a refusal comes at once.
+            shared = SharedStore(adapter_store) if shared_store and adapter_store is not None else None
+            store = shared or (None if adapter_store is None else Store(adapter_store))
             if store:
                 undo.callback(store.close)
             executor = start_executor(checkpoints, memory)
             self._loop = undo.enter_context(contextlib.closing(Loop(self._scheduler, executor)))
             self._loop.start()
-            if store and isinstance(self._catalog, StoredCatalog):
-                parts = self._loop, self._catalog, self._scheduler.disk_queue
-                self._changes: AdapterAdmin = (
-                    SharedChanges(*parts, store, self.models)
-                    if isinstance(store, SharedStore)
-                    else StoredChanges(*parts, store, self.models)
-                )
-            else:
-                logger.info("This is a cache: an adapter is lost on eviction or restart. --adapter-store keeps them")
-                self._changes = AdapterAdmin(self._loop, self._catalog)
+            self._admin = AdapterAdmin(
+                self._loop, self._catalog, self._scheduler.disk_queue, self.models, store, shared
+            )
             undo.pop_all()
-        weakref.finalize(self, self._changes.close)
+        weakref.finalize(self, self._admin.close)
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +108,7 @@ class Engine:
 
     def close(self) -> None:
         """Fails the requests under way with `UnavailableError`, and gives the memory back."""
-        self._changes.close()
+        self._admin.close()
 
     def submit(
         self,
@@ -192,37 +183,29 @@ class Engine:
         served = self.find_model(model)
         task_id, name = None if lora_task_id is None else _task_id(lora_task_id), check_text("name", name)
         with open_source(source) as files, self._prepare(served, files, chosen=bool(model)) as prepared:
-            return self._install(served, files, prepared, task_id, name, replace)
+            return self._admin.upload(Upload(served, files, prepared, task_id, name, replace))
 
     def get_adapter(self, lora_task_id: int) -> Adapter:
-        task_id = _task_id(lora_task_id)
-        self._changes.catch_up()
-        with self._changes.lock:
-            return self._loop.call(lambda now: self._catalog.get(task_id, now))
+        return self._admin.get(_task_id(lora_task_id))
 
     def list_adapters(self, *, after: int | None = None, limit: int | None = None) -> list[Adapter]:
         """In order of task id."""
         after = None if after is None else check_integer("after", after)
         limit = None if limit is None else check_integer("limit", limit, 2**32)
-        self._changes.catch_up()
-        with self._changes.lock:
-            return self._loop.call(lambda _: self._catalog.list(after, limit))
+        return self._admin.list(after, limit)
 
     def delete_adapter(self, lora_task_id: int) -> None:
         """Requests already accepted finish on the adapter; its bytes are freed after the last of them."""
-        task_id = _task_id(lora_task_id)
-        with self._changes.uninterrupted():
-            self._changes.delete(task_id)
-        adapter_logger.info("adapter deleted", extra={"fields": {"lora_task_id": task_id}})
+        self._admin.delete(_task_id(lora_task_id))
 
     def pin_adapter(self, lora_task_id: int, tier: Tier | str = Tier.DEVICE) -> Adapter:
         """Loads the adapter into a tier and keeps it there until it is unpinned."""
         if tier not in list(Tier):
             raise InvalidArgumentError(f"there is no tier named {tier!r}: choose device or host")
-        return self._pin(_task_id(lora_task_id), Tier(tier))
+        return self._admin.pin(_task_id(lora_task_id), Tier(tier))
 
     def unpin_adapter(self, lora_task_id: int) -> Adapter:
-        return self._pin(_task_id(lora_task_id), None)
+        return self._admin.pin(_task_id(lora_task_id), None)
 
     def stats(self) -> CacheStats:
         return self._loop.call(self._stats)
@@ -240,12 +223,12 @@ class Engine:
 
     def may_be_elsewhere(self, lora_task_id: int | None) -> bool:
         """Whether `submit` and `find_model` would look for this id in a shared store: not on an event loop, then."""
-        return lora_task_id is not None and self._changes.may_be_elsewhere(lora_task_id)
+        return lora_task_id is not None and self._admin.needs_store_lookup(lora_task_id)
 
     def find_model(self, name: str = "", lora_task_id: int | None = None) -> ServedModel:
         """Without a name it is the adapter's own, or else the first."""
         if self.may_be_elsewhere(lora_task_id):
-            self._changes.catch_up()
+            self._admin.catch_up()
         if not name:
             known = None if lora_task_id is None else self._catalog.known_model(lora_task_id)
             return self.models[known.index if known else 0]
@@ -269,23 +252,22 @@ class Engine:
         """
         job = self._job(prompt, lora_task_id, sampling)
         served, job.brought_weights = self.models[job.model.index], True
-        with self._changes.lock, contextlib.suppress(NotFoundError):
+        with self._admin.lock, contextlib.suppress(NotFoundError):
             if digest and (held := self.get_adapter(lora_task_id)).digest == digest and Tier.HOST in held.tiers:
                 self._loop.submit(job)
                 return job.generation, digest
         with files as opened, served.prepare_adapter(opened) as prepared:
-            with self._changes.uninterrupted():
-                self._install(served, opened, prepared, lora_task_id, "", replace=True)
+            with self._admin.exclusive():
+                self._admin.upload(Upload(served, opened, prepared, lora_task_id, "", replace=True))
                 self._loop.submit(job)
             return job.generation, prepared.description.digest
 
     def known_task_id(self, name: str) -> int | None:
         """Does not wait for a step. `task_id_of` does, is never behind other replicas, and says why there is none."""
-        return self._catalog.known_id(name)
+        return self._catalog.names.known_id(name)
 
     def task_id_of(self, name: str) -> int:
-        self._changes.catch_up()
-        return self._loop.call(lambda now: self._catalog.id_of(name, now))
+        return self._admin.id_of(name)
 
     def held_task_ids(self) -> tuple[set[int], set[int]]:
         """Those in the device tier, and those in the host tier but for any that are pinned only there."""
@@ -305,11 +287,13 @@ class Engine:
                 entry for entry in self._pool.device.adapters if isinstance(entry, AdapterVersion) and entry.ready
             )
             queued = itertools.chain(self._scheduler.waiting, self._scheduler.disk_queue.requests)
-            waiting = (request.weights for request in queued if request.weights)
+            waiting = (request.lease.version for request in queued if request.lease.version)
             stats = self._stats(now)
             pinned = sum(each.size_bytes for each in self._pool.device.adapters if each.device_pins or each.copying)
             pinned_kv = {Tier.DEVICE: stats.device.pinned_bytes - pinned, Tier.HOST: self._pool.host.copying_kv_bytes}
-            return Activity(stats, self._catalog.labels(on_device), self._catalog.labels(waiting), pinned_kv)
+            return Activity(
+                stats, self._catalog.names.labels(on_device), self._catalog.names.labels(waiting), pinned_kv
+            )
 
         return self._loop.call(observe)
 
@@ -325,28 +309,6 @@ class Engine:
                 raise
             hint = f"It was checked against the first model, {model.name!r}: name another with model (--model)"
             raise InvalidArgumentError(f"{str(error).removesuffix('.')}. {hint}") from None
-
-    def _install(
-        self,
-        model: ServedModel,
-        files: AdapterFiles,
-        prepared: PreparedAdapter,
-        task_id: int | None,
-        name: str,
-        replace: bool,
-    ) -> Adapter:
-        with self._changes.uninterrupted():
-            return _logged("uploaded", self._changes.upload(model, files, prepared, task_id, name, replace))
-
-    def _pin(self, task_id: int, tier: Tier | None) -> Adapter:
-        with self._changes.uninterrupted():
-            return _logged(f"pinned in the {tier} tier" if tier else "unpinned", self._changes.pin(task_id, tier))
-
-
-def _logged(event: str, adapter: Adapter) -> Adapter:
-    fields = {"lora_task_id": adapter.lora_task_id, "name": adapter.name, "digest": adapter.digest}
-    adapter_logger.info("adapter %s", event, extra={"fields": fields})
-    return adapter
 
 
 def _task_id(value: object) -> int:

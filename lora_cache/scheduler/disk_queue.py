@@ -1,82 +1,90 @@
-"""Accepted requests whose adapter is in the store, and the order in which they get their place in the host tier."""
+"""The accepted requests whose adapter is only in the store, and the order in which those adapters are read."""
 
 from collections.abc import Callable
 from itertools import islice
 
-from lora_cache.catalog.leases import AdapterVersion
+from lora_cache.catalog.pins import Pins
+from lora_cache.catalog.version import AdapterVersion
 from lora_cache.scheduler.request import Request
 
-MAX_OVERTAKES = 16  # in either tier, how many younger requests may pass one that does not fit
+MAX_OVERTAKES = 16  # how many younger requests may pass one that does not fit, in either tier
 
 
 class DiskQueue:
-    """Pure, like the scheduler. Requests pin nothing while they are here; each leaves through `release` or `remove`."""
+    """Holds each request until its adapter is in the host tier, and then passes it to `release`.
 
-    def __init__(self, release: Callable[[Request], None]) -> None:
+    A request takes no bytes while it is here. If the first adapter in line does not fit, others may pass it only
+    `MAX_OVERTAKES` times. After that even requests for resident adapters are held back, so that the tier drains.
+    """
+
+    def __init__(self, release: Callable[[Request], None], pins: Pins) -> None:
         self.requests: dict[Request, None] = {}
-        self._release = release
-        self._by_weights: dict[AdapterVersion, dict[Request, None]] = {}  # not resident; the longest wanted first
-        self._held_back: dict[Request, None] = {}  # resident, but they would keep the first in line from its bytes
+        self._release, self._pins = release, pins
+        self._by_version: dict[AdapterVersion, dict[Request, None]] = {}  # the line, in the order of first request
+        self._held_back: dict[Request, None] = {}
         self._blocked: AdapterVersion | None = None  # the first in line, if it did not fit
         self._overtakes = 0
 
     def add(self, request: Request) -> None:
-        weights = request.weights
-        if weights is None or weights.pinned_in:
+        version = request.lease.version
+        if version is None or (version.resident and self._pins.of(version)):
             self._release(request)
-        elif weights.resident and self._may_overtake():
+        elif version.resident and (self._blocked is None or self._overtakes < MAX_OVERTAKES):
             self._overtakes += 1
             self._release(request)
         else:
             self.requests[request] = None
-            (self._held_back if weights.resident else self._by_weights.setdefault(weights, {}))[request] = None
+            (self._held_back if version.resident else self._by_version.setdefault(version, {}))[request] = None
 
     def remove(self, request: Request) -> None:
-        assert request.weights
+        version = request.lease.version
+        assert version
         del self.requests[request]
         if request in self._held_back:
             del self._held_back[request]
         else:
-            del self._by_weights[request.weights][request]
-            if not self._by_weights[request.weights]:
-                del self._by_weights[request.weights]
+            del self._by_version[version][request]
+            if not self._by_version[version]:
+                del self._by_version[version]
 
-    def waiting_for(self, weights: AdapterVersion) -> list[Request]:
-        return [*self._by_weights.get(weights, ())]
+    def waiting_for(self, version: AdapterVersion) -> list[Request]:
+        return [*self._by_version.get(version, ())]
 
-    def arrived(self, weights: AdapterVersion) -> None:
-        for request in self._by_weights.pop(weights, ()):
+    def arrived(self, version: AdapterVersion) -> None:
+        """Releases the requests for a version that is now in the host tier."""
+        for request in self._by_version.pop(version, ()):
             del self.requests[request]
             self._release(request)
 
     def start_reads(self, most: int, start: Callable[[AdapterVersion], bool]) -> None:
-        """`start` says whether the weights have left the line: false if they do not fit yet."""
+        """Offers the versions in line to `start`, until it has taken `most`. It returns False if one must wait."""
         first_blocked = None
-        wanted = (weights for weights in self._by_weights if not weights.on_host)
-        for weights in [*islice(wanted, 1 + MAX_OVERTAKES)]:
-            if first_blocked is None and weights is not self._blocked:
+        wanted = (version for version in self._by_version if not version.on_host)
+        for version in [*islice(wanted, 1 + MAX_OVERTAKES)]:
+            if first_blocked is None and version is not self._blocked:
                 self._overtakes = 0
             if most <= 0 or (first_blocked and self._overtakes >= MAX_OVERTAKES):
-                if first_blocked is None and weights is self._blocked:
-                    first_blocked = weights  # it was not asked, so its refusal stands
+                if first_blocked is None and version is self._blocked:
+                    first_blocked = version  # it was not offered this time, so it still counts as blocked
                 break
-            if start(weights):
+            if start(version):
                 most -= 1
                 self._overtakes += 1
             else:
-                first_blocked = first_blocked or weights
+                first_blocked = first_blocked or version
         moved, self._blocked = first_blocked is not self._blocked, first_blocked
         if moved:
             self._release_held_back()
 
-    def _may_overtake(self) -> bool:
-        return self._blocked is None or self._overtakes < MAX_OVERTAKES
-
     def _release_held_back(self) -> None:
-        """All of them: they have waited for one adapter's turn, and must not wait for the whole line."""
+        """Releases every request that was held back, so that none waits for more than one adapter's turn.
+
+        A request whose adapter was evicted meanwhile joins the line instead.
+        """
         held_back, self._held_back = self._held_back, {}
         for request in held_back:
-            assert request.weights
-            self._by_weights.setdefault(request.weights, {})[request] = None
-            if request.weights.resident:
-                self.arrived(request.weights)
+            version = request.lease.version
+            assert version
+            self._by_version.setdefault(version, {})[request] = None
+            if version.resident:
+                self.arrived(version)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kv.blocks import BlockTable
 from kv.entry import Entry
-from lora_cache.catalog.leases import AdapterVersion, Lease
+from lora_cache.catalog.version import AdapterVersion, Lease
 from lora_cache.messages import Tier
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import LAST_SAMPLE, Output, PlacedAdapter, ScheduledModel, Span
@@ -48,7 +48,7 @@ class Request:
 
     @property
     def weights(self) -> AdapterVersion | None:
-        return self.lease.weights
+        return self.lease.version
 
     @property
     def adapter_digest(self) -> str:

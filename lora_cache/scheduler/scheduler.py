@@ -9,7 +9,7 @@ from kv.entry import Entry
 from kv.pool import Outcome, Pool, unpinned_bytes
 from kv.transfers import Copy, Transfers
 from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.leases import AdapterVersion
+from lora_cache.catalog.version import AdapterVersion
 from lora_cache.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from lora_cache.messages import CacheStats, ModelStats, Tier
 from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, StepBottleneck, model_stats, tier_stats
@@ -43,7 +43,9 @@ class Scheduler:
     ) -> None:
         self.waiting: list[Request] = []  # this list and the next are ordered from the oldest
         self.running: list[Request] = []
-        self.disk_queue = DiskQueue(self._enqueue)  # requests wait here first while their adapter is on disk
+        self.disk_queue = DiskQueue(
+            self._enqueue, catalog.pins
+        )  # requests wait here first while their adapter is on disk
         self.preemptions = 0
         self._pool = pool
         self._catalog = catalog
@@ -60,7 +62,7 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         """Whether nothing can happen until a request comes or leaves `disk_queue`."""
-        return not (self.waiting or self.running or self._pool.copies or self._catalog.pins_to_load)
+        return not (self.waiting or self.running or self._pool.copies or self._catalog.pins.to_load)
 
     @property
     def waiting_requests(self) -> int:
@@ -104,7 +106,7 @@ class Scheduler:
             max_tokens=max_tokens,
             next_output_position=0 if scores_prompt else len(token_ids) - 1,
             salt=salt,
-            lease=self._catalog.lease(weights, kv_bytes),
+            lease=self._catalog.residency.lease(weights, kv_bytes),
             adapter_found_in=self._count_adapter_lookup(weights) if weights else None,
         )
         self.disk_queue.add(request)
@@ -113,7 +115,7 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         """Queues a request whose adapter is in the host tier. Before that, its digest and layout may be unknown."""
         if request.weights:
-            self._catalog.hold(request.weights)
+            self._catalog.residency.retain(request.weights)
             request.adapter = request.weights.placed
         model = request.model
         root = root_key(model.name, request.adapter_digest, request.salt)
@@ -133,8 +135,8 @@ class Scheduler:
             else:
                 self.waiting.remove(request)
             if request.weights:
-                self._catalog.let_go(request.weights)
-        self._catalog.end_lease(request.lease)
+                self._catalog.residency.release(request.weights)
+        self._catalog.residency.end_lease(request.lease)
         self._lanes.of[request.model].requests -= 1
         if not self._requests:
             self._bottleneck = None
@@ -318,7 +320,7 @@ class Scheduler:
 
     def _find_weights(self, lora_task_id: int | None, now: float) -> AdapterVersion | None:
         try:
-            return None if lora_task_id is None else self._catalog.weights_of(lora_task_id, now)
+            return None if lora_task_id is None else self._catalog.usable_version(lora_task_id, now)
         except NotFoundError:
             self._pool.device.ledger.adapters.misses += 1
             self._pool.host.ledger.adapters.misses += 1
@@ -328,7 +330,7 @@ class Scheduler:
         """Returns how many tokens the request can hold when it runs alone, or raises if its prompt does not fit."""
         needed = _blocks_for(prompt_tokens)
         without_pins = self._pool.device.ledger.capacity_bytes - (weights.size_bytes if weights else 0)
-        with_pins = self._catalog.room.kv_bytes_beside(weights)
+        with_pins = self._catalog.pins.kv_bytes_beside(weights)
         if needed * model.block_bytes <= with_pins:
             return with_pins // model.block_bytes * BLOCK_TOKENS
 
@@ -341,14 +343,14 @@ class Scheduler:
         if never:
             raise InvalidArgumentError(f"{figures}: shorten it, or raise --device-cache")
         raise ResourceExhaustedError(
-            f"{figures} while pinned adapters take {self._catalog.room.claimed_bytes} bytes: unpin one"
+            f"{figures} while pinned adapters take {self._catalog.pins.device_bytes} bytes: unpin one"
         )
 
     # Statistics.
 
     def stats(self, now: float, models: Sequence[ModelStats]) -> CacheStats:
         bottleneck, advice = self._diagnosis.verdict(
-            now, has_requests=bool(self._requests), explicit_pin_bytes=self._catalog.room.claimed_bytes
+            now, has_requests=bool(self._requests), explicit_pin_bytes=self._catalog.pins.device_bytes
         )
         return CacheStats(
             device=tier_stats(self._pool.device.ledger, self._pool.device_pinned_bytes()),

@@ -58,7 +58,7 @@ def test_an_evicted_id_says_when_and_what_needed_the_room():
     with pytest.raises(NotFoundError, match=why):
         rig.submit([1], 2)
     with pytest.raises(NotFoundError, match=why):
-        rig.catalog.id_of("second", rig.now)
+        rig.catalog.names.id_of("second", rig.now)
     [eviction] = rig.stats().adapter_evictions
     assert (eviction.lora_task_id, eviction.tier, eviction.seconds_ago) == (2, Tier.HOST, pytest.approx(12))
     assert rig.stats().host.adapters.misses == 1
@@ -138,7 +138,7 @@ def test_other_weights_or_a_taken_name_need_replace():
     assert rig.upload(None, name="a", version="other", replace=True).lora_task_id == 1
     rig.upload(2, name="a", replace=True)
     assert [adapter.name for adapter in rig.catalog.list()] == ["", "a"]
-    assert rig.catalog.id_of("a", rig.now) == 2
+    assert rig.catalog.names.id_of("a", rig.now) == 2
 
 
 @pytest.mark.parametrize("name", ["12", "a\nb", "\x1b[31m", "a" * 257])

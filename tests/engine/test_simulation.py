@@ -11,8 +11,8 @@ from kv.copies import CopyQueue
 from kv.device import DeviceTier
 from kv.host import HostTier
 from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.leases import DeviceRoom
-from lora_cache.catalog.stored_catalog import StoredCatalog
+from lora_cache.catalog.pins import Pins
+from lora_cache.catalog.residency import Residency
 from lora_cache.engine.admin.disk_loader import DiskLoader
 from lora_cache.engine.loop import Loop
 from lora_cache.scheduler.disk_queue import DiskQueue
@@ -126,12 +126,12 @@ def evict_an_adapter_before_kv(patch):
     patch(HostTier, "next_victim", lambda self: next(iter([*self.idle_adapters, *self.idle_blocks])))
 
 
-def never_free_replaced_weights(patch):
-    patch(Catalog, "_free_if_unused", lambda self, weights: None)
+def never_free_a_replaced_version(patch):
+    patch(Residency, "free_if_unused", lambda self, version: None)
 
 
 def let_pins_take_the_room_of_requests(patch):
-    patch(DeviceRoom, "kv_bytes_beside", lambda self, weights: self._capacity_bytes)
+    patch(Pins, "kv_bytes_beside", lambda self, version: self._pool.device.ledger.capacity_bytes)
 
 
 def ignore_the_watermark(patch):
@@ -165,37 +165,38 @@ def run_before_the_disk_read_ends(patch):
     def start_and_release(self, most, start):
         start_reads(self, most, start)
         for request in [*self.requests]:
-            if request.weights.reading:
-                self.arrived(request.weights)
+            if request.lease.version.reading:
+                self.arrived(request.lease.version)
 
     patch(DiskQueue, "start_reads", start_and_release)
 
 
 def leave_requests_in_the_disk_queue(patch):
-    patch(DiskQueue, "arrived", lambda self, weights: None)
+    patch(DiskQueue, "arrived", lambda self, version: None)
 
 
 def keep_the_bytes_of_a_failed_read(patch):
-    def abort_read(self, weights, problem):
-        weights.reading = False
-        self.let_go(weights)
+    def abort_read(self, version, error):
+        version.reading = False
+        self.residency.release(version)
 
-    patch(StoredCatalog, "abort_read", abort_read)
-    patch(DiskLoader, "_fail_requests", lambda self, weights, error: self._queue.arrived(weights))
+    patch(Catalog, "abort_read", abort_read)
+    patch(DiskLoader, "_fail_requests", lambda self, version, error: self._queue.arrived(version))
 
 
 def remove_files_at_the_delete(patch):
-    delete = StoredCatalog.delete
+    delete = Catalog.delete
 
-    def delete_and_retire(self, lora_task_id, now):
-        self._retired.append(self.stored_weights(lora_task_id).record)
-        delete(self, lora_task_id, now)
+    def delete_and_retire(self, lora_task_id, *args):
+        if (version := self.names.version(lora_task_id)) and version.record:
+            self.residency._retired.append(version.record)
+        delete(self, lora_task_id, *args)
 
-    patch(StoredCatalog, "delete", delete_and_retire)
+    patch(Catalog, "delete", delete_and_retire)
 
 
 def never_remove_files(patch):
-    patch(StoredCatalog, "take_retired", lambda self: [])
+    patch(Residency, "take_retired", lambda self: [])
 
 
 def sample_before_the_last_tokens_are_known(patch):
@@ -258,7 +259,7 @@ FAULTS = {
     compact_in_the_wrong_order: "a step read other",
     evict_the_most_recently_used: "not the LRU",
     evict_an_adapter_before_kv: "KV first",
-    never_free_replaced_weights: "nobody can reach",
+    never_free_a_replaced_version: "nobody can reach|files stayed",
     let_pins_take_the_room_of_requests: "hangs",
     ignore_the_watermark: "crossed the watermark",
     never_stop_overtaking: "overtaken too often",

@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 
 from lora_cache import Client, Tier, UnavailableError
-from lora_cache.catalog.catalog import FIRST_PICKED_ID
+from lora_cache.catalog.names import FIRST_PICKED_ID
 from tests.store import victim
 from tests.store.rig import ADAPTER_BYTES, answer, open_engine, served, stored_now, weights_folders
 from tests.support.serving import wait_until

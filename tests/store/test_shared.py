@@ -17,8 +17,8 @@ import pytest
 
 from lora_cache import AlreadyExistsError, InvalidArgumentError, LoraCacheError, NotFoundError, Tier, UnavailableError
 from lora_cache.adapters.sources import open_source
-from lora_cache.catalog.catalog import FIRST_PICKED_ID
-from lora_cache.engine.admin import shared_changes
+from lora_cache.catalog.names import FIRST_PICKED_ID
+from lora_cache.engine.admin import follower as replica_follower
 from lora_cache.store import change_log, files
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
@@ -45,10 +45,10 @@ STATED_SECONDS = 1  # in docs/store.md
 @pytest.fixture
 def replica(model, folder, monkeypatch):
     """Opens one more. Unless it `polls`, it hears of a change only when a call makes it look."""
-    real_seconds = shared_changes.POLL_SECONDS
+    real_seconds = replica_follower.POLL_SECONDS
 
     def open_replica(model=model, *, polls=False, **settings):
-        monkeypatch.setattr(shared_changes, "POLL_SECONDS", real_seconds if polls else 3600)
+        monkeypatch.setattr(replica_follower, "POLL_SECONDS", real_seconds if polls else 3600)
         return stack.enter_context(open_engine(model, folder, shared_store=True, **settings))
 
     with ExitStack() as stack:
@@ -151,10 +151,10 @@ def test_a_new_adapter_of_a_second_model_is_tokenised_for_it(replica, model, tmp
 
 def test_each_change_arrives_unasked_within_the_stated_time(replica, adapters, outputs):
     """By the count of looks, since a busy machine may stretch any time. Two looks have half of it."""
-    assert 2 * shared_changes.POLL_SECONDS <= STATED_SECONDS / 2
+    assert 2 * replica_follower.POLL_SECONDS <= STATED_SECONDS / 2
     writer, reader, looks = replica(), replica(polls=True), []
-    catch_up = reader._changes.catch_up
-    reader._changes.catch_up = lambda: looks.append(catch_up())
+    catch_up = reader._admin._follower.catch_up
+    reader._admin._follower.catch_up = lambda: looks.append(catch_up())
 
     def after_two_looks(change):  # the first may have begun before the change ended
         change()
@@ -241,7 +241,7 @@ def test_replicas_that_lag_agree_with_one_server(replica, model, folder, adapter
 def test_following_a_change_reads_one_record_however_many_there_are(replica, folder, adapters, monkeypatch):
     writer = replica()
     writer.upload_adapter(adapters[0], lora_task_id=0)
-    record = writer._changes._store.records[0]
+    record = writer._admin._writer._store.records[0]
     for lora_task_id in range(10, 200):
         (folder / "records" / f"{lora_task_id}.record").write_bytes(replace(record, lora_task_id=lora_task_id).encode())
     reader, read, reads = replica(), SharedStore._read_record, []

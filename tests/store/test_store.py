@@ -19,7 +19,7 @@ from lora_cache import (
     ResourceExhaustedError,
     Tier,
 )
-from lora_cache.catalog.catalog import FIRST_PICKED_ID
+from lora_cache.catalog.names import FIRST_PICKED_ID
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.store.record import model_fingerprint
 from lora_cache.store.store import MARKER, Store
@@ -170,7 +170,7 @@ def test_every_layout_comes_back_into_scattered_bytes(start, model, adapters, tm
         expected, pieces = dict(zip(ids, outputs_of(model, sources), strict=True)), set()
         for lora_task_id in [*ids, *reversed(ids), *ids[1:], ids[0]]:
             assert answer(engine, lora_task_id) == expected[lora_task_id]
-            pieces.add(len(engine._catalog.stored_weights(lora_task_id).extents))
+            pieces.add(len(engine._catalog.names.version(lora_task_id).extents))
     assert max(pieces) > 1
 
 

@@ -1,96 +1,120 @@
-"""Uploads, deletes and pins. They run in the caller's thread, which visits the engine's only to change the catalog."""
+"""The admin, through which every change to the adapters passes, and how it is put together."""
 
-import contextlib
+import logging
 import threading
-from collections.abc import Callable, Iterator
-from signal import SIGINT, getsignal, signal
-from typing import TypeVar
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 
-from lora_cache.adapters.files import AdapterFiles
-from lora_cache.adapters.prepare import PreparedAdapter
-from lora_cache.catalog.catalog import Catalog, CopiesInFlightError, Upload
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.engine.admin.disk_loader import DiskLoader
+from lora_cache.engine.admin.follower import ReplicaFollower
+from lora_cache.engine.admin.lock import uninterrupted
+from lora_cache.engine.admin.memory_writer import MemoryWriter
+from lora_cache.engine.admin.store_sync import StoreSync
+from lora_cache.engine.admin.store_writer import StoreWriter
+from lora_cache.engine.admin.writer import Upload, Writer
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.messages import Adapter, Tier
+from lora_cache.scheduler.disk_queue import DiskQueue
+from lora_cache.store.shared import SharedStore
+from lora_cache.store.store import Store
 
-T = TypeVar("T")
+logger = logging.getLogger("lora_cache")
+adapter_logger = logger.getChild("adapters")
 
 
 class AdapterAdmin:
-    """Hold `lock` around each."""
+    """Lists, uploads, deletes and pins adapters, one change at a time. Any thread but the engine's may call it.
 
-    def __init__(self, loop: Loop, catalog: Catalog) -> None:
+    The slow work happens in the caller's thread, which calls on the engine's only to read or change the catalog.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        catalog: Catalog,
+        queue: DiskQueue,
+        models: Sequence[ServedModel],
+        store: Store | None,
+        shared_store: SharedStore | None = None,
+        disk_threads: Executor | None = None,
+    ) -> None:
+        """`shared_store` is `store` again, if other replicas use it too."""
         self.lock = threading.RLock()
         self._loop, self._catalog = loop, catalog
-
-    @contextlib.contextmanager
-    def uninterrupted(self) -> Iterator[None]:
-        """Holds the lock, and puts off Ctrl-C: a change takes several visits, and half of one would lock its id."""
-        with self.lock, contextlib.ExitStack() as afterwards:
-            if threading.current_thread() is threading.main_thread() and callable(handler := getsignal(SIGINT)):
-                deferred = afterwards.enter_context(contextlib.ExitStack())
-                afterwards.callback(signal, SIGINT, handler)
-                signal(SIGINT, lambda *arguments: deferred.callback(handler, *arguments))
-            yield
+        self._writer: Writer
+        self._follower: ReplicaFollower | None = None
+        if store is None:
+            logger.info("This is a cache: an adapter is lost on eviction or restart. --adapter-store keeps them")
+            self._writer = MemoryWriter(loop, catalog)
+            return
+        sync = StoreSync(catalog, store, models)
+        loader = DiskLoader(loop, catalog, queue, store, models, self.catch_up, disk_threads)
+        self._writer = StoreWriter(loop, catalog, store, models, loader, self.lock)
+        if shared_store:
+            self._follower = ReplicaFollower(loop, shared_store, sync, self.lock)
+        loop.call(sync.restore)
+        loop.call(lambda _: setattr(loop, "before_step", loader.before_step))
+        if self._follower:
+            self._follower.start()
 
     def close(self) -> None:
-        self._loop.close()
+        """Stops the engine's loop, and closes the store."""
+        if self._follower:
+            self._follower.close()
+        self._writer.close()
+
+    # Looking up.
 
     def catch_up(self) -> None:
-        """With the changes of other replicas, if any. It needs no lock, and is not for the engine's thread."""
+        """Applies the changes that other replicas have made, if the store is shared."""
+        if self._follower:
+            self._follower.catch_up()
 
-    def may_be_elsewhere(self, lora_task_id: int) -> bool:
-        """Whether only `catch_up` can tell if the id exists."""
-        return False
+    def needs_store_lookup(self, lora_task_id: int) -> bool:
+        """Whether the id is unknown here, although another replica may have uploaded it."""
+        return self._follower is not None and self._catalog.names.version(lora_task_id) is None
 
-    def upload(
-        self,
-        model: ServedModel,
-        files: AdapterFiles,
-        prepared: PreparedAdapter,
-        task_id: int | None,
-        name: str,
-        replace: bool,
-    ) -> Adapter:
-        """The engine's thread reserves the bytes, and this one writes them, so that no step waits for it."""
+    def id_of(self, name: str) -> int:
+        self.catch_up()
+        return self._loop.call(lambda now: self._catalog.names.id_of(name, now))
 
-        def begin(now: float) -> tuple[Upload, list[memoryview]]:
-            upload = self._catalog.begin_upload(
-                prepared.description, model, lora_task_id=task_id, name=name, replace=replace, now=now
-            )
-            self._loop.defer_requests(upload.lora_task_id)
-            return upload, self._loop.host_views(upload.extents)
+    def get(self, lora_task_id: int) -> Adapter:
+        self.catch_up()
+        with self.lock:
+            return self._loop.call(lambda now: self._catalog.get(lora_task_id, now))
 
-        def finish(now: float) -> Adapter:
-            try:
-                return self._catalog.finish_upload(upload, now)
-            finally:
-                self._loop.accept_deferred(upload.lora_task_id)
+    def list(self, after: int | None, limit: int | None) -> list[Adapter]:
+        self.catch_up()
+        with self.lock:
+            return self._loop.call(lambda _: self._catalog.list(after, limit))
 
-        def abort(_: float) -> None:
-            self._catalog.abort_upload(upload)
-            self._loop.accept_deferred(upload.lora_task_id)
+    # Changing.
 
-        upload, views = self._call_between_copies(begin)
-        try:
-            if views:
-                prepared.write_to(views)
-        except BaseException:
-            self._loop.call(abort)
-            raise
-        return self._loop.call(finish)
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Keeps every other change out, on this replica and on all others. It may be nested."""
+        return self._follower.turn() if self._follower else uninterrupted(self.lock)
 
-    def delete(self, task_id: int) -> None:
-        self._loop.call(lambda now: self._catalog.delete(task_id, now))
+    def upload(self, upload: Upload) -> Adapter:
+        with self.exclusive():
+            return _logged("uploaded", self._writer.upload(upload))
 
-    def pin(self, task_id: int, tier: Tier | None) -> Adapter:
-        self._loop.call(lambda now: self._catalog.pin(task_id, tier, now))
-        return self._get(task_id)  # a step lies between the two calls, and it starts the load
+    def delete(self, lora_task_id: int) -> None:
+        with self.exclusive():
+            self._writer.delete(lora_task_id)
+        adapter_logger.info("adapter deleted", extra={"fields": {"lora_task_id": lora_task_id}})
 
-    def _get(self, task_id: int) -> Adapter:
-        return self._loop.call(lambda now: self._catalog.get(task_id, now))
+    def pin(self, lora_task_id: int, tier: Tier | None) -> Adapter:
+        """Pins an adapter, or unpins it if `tier` is None."""
+        with self.exclusive():
+            self._writer.pin(lora_task_id, tier)
+            # `get` is a second call to the engine's thread, so that the step in between can start the load.
+            return _logged(f"pinned in the {tier} tier" if tier else "unpinned", self.get(lora_task_id))
 
-    def _call_between_copies(self, function: Callable[[float], T]) -> T:
-        while True:
-            with contextlib.suppress(CopiesInFlightError):
-                return self._loop.call(function)
+
+def _logged(event: str, adapter: Adapter) -> Adapter:
+    fields = {"lora_task_id": adapter.lora_task_id, "name": adapter.name, "digest": adapter.digest}
+    adapter_logger.info("adapter %s", event, extra={"fields": fields})
+    return adapter

@@ -1,38 +1,40 @@
 """Brings stored adapters into the host tier. The engine's thread only reserves the bytes; other threads read."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.adapters.prepare import PreparedAdapter
-from lora_cache.catalog.leases import AdapterVersion
-from lora_cache.catalog.stored_catalog import StoredCatalog, StoredWeights
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.loop import Loop
+from lora_cache.engine.model import ServedModel
 from lora_cache.errors import LoraCacheError, ResourceExhaustedError
 from lora_cache.scheduler.disk_queue import DiskQueue
-from lora_cache.store.store import DamagedError
+from lora_cache.store.store import DamagedError, Store
 
 logger = logging.getLogger("lora_cache")
 
-# Bytes are reserved only for these, so a long queue evicts nothing before it must.
+# Only the reads under way have host bytes reserved, so a long queue evicts nothing before it must.
 MAX_READS = 4
 
 
 class DiskLoader:
-    """Its methods are for the engine's thread, but for `fill`."""
+    """Starts reads for the disk queue and for pins. Only `fill` and `close` run outside the engine's thread."""
 
     def __init__(
         self,
         loop: Loop,
-        catalog: StoredCatalog,
+        catalog: Catalog,
         queue: DiskQueue,
-        read_files: Callable[[StoredWeights, list[memoryview]], AdapterDescription],
-        remove_folder: Callable[[str], None],
+        store: Store,
+        models: Sequence[ServedModel],
+        catch_up: Callable[[], None],
         threads: Executor | None = None,
     ) -> None:
         self._loop, self._catalog, self._queue = loop, catalog, queue
-        self._read_files, self._remove_folder = read_files, remove_folder
+        self._store, self._models, self._catch_up = store, models, catch_up
         self._reads: dict[AdapterVersion, Future[None]] = {}
         self._threads = threads or ThreadPoolExecutor(MAX_READS + 1, "lora-cache store")
 
@@ -41,79 +43,88 @@ class DiskLoader:
 
     def before_step(self, now: float) -> None:
         if self._queue.requests:
-            self._queue.start_reads(MAX_READS - len(self._reads), lambda weights: self._try_to_read(weights, now))
-        # One at a time and behind the requests, so that many pins do not slow a server that has just started.
-        if not self._reads and (pinned := next(iter(self._catalog.pins_to_read), None)):
+            self._queue.start_reads(MAX_READS - len(self._reads), lambda version: self._try_to_read(version, now))
+        # Pins are read one at a time and after the requests, so that many do not slow a server that has just started.
+        if not self._reads and (pinned := next(iter(self._catalog.pins.to_read), None)):
             self._try_to_read(pinned, now)
-        for record in self._catalog.take_retired():
-            self._threads.submit(self._remove_folder, record.folder)
+        for record in self._catalog.residency.take_retired():
+            self._threads.submit(self._store.remove_folder, record.folder)
 
-    def read(self, weights: AdapterVersion, now: float) -> Future[None] | None:
-        """The read under way, which it starts if need be. Raises if the weights do not fit now."""
-        assert isinstance(weights, StoredWeights)
-        if not weights.on_host:
-            views = self.reserve(weights, now)
-            self._reads[weights] = self._threads.submit(self.fill, weights, views)
-        return self._reads.get(weights)
+    def read(self, version: AdapterVersion, now: float) -> Future[None] | None:
+        """Returns the version's read, if any. It starts one if the version has no host bytes, or else raises."""
+        if not version.on_host:
+            views = self.reserve(version, now)
+            self._reads[version] = self._threads.submit(self.fill, version, views)
+        return self._reads.get(version)
 
-    def reserve(self, weights: StoredWeights, now: float) -> list[memoryview]:
-        self._catalog.begin_read(weights, now)
-        return self._loop.host_views(weights.extents)
+    def reserve(self, version: AdapterVersion, now: float) -> list[memoryview]:
+        self._catalog.begin_read(version, now)
+        return self._loop.host_views(version.extents)
 
-    def fill(self, weights: StoredWeights, views: list[memoryview], upload: PreparedAdapter | None = None) -> None:
-        """Writes what `reserve` gave, from the store or from an upload that is still at hand."""
-        assert weights.record
+    def fill(self, version: AdapterVersion, views: list[memoryview], upload: PreparedAdapter | None = None) -> None:
+        """Fills the bytes that `reserve` gave, from the store or from an upload that is still at hand."""
+        assert version.record
         started = self._loop.clock()
         try:
             if upload:
                 upload.write_to(views)
-            description = upload.description if upload else self._read_files(weights, views)
+            description = upload.description if upload else self._read_files(version, views)
         except BaseException as cause:
-            error = unreadable(weights.lora_task_id, weights.record.name, cause)
-            self._loop.call(lambda _: self._abort(weights, error))
+            error = unreadable(version.lora_task_id, version.record.name, cause)
+            self._loop.call(lambda _: self._abort(version, error))
             raise error if isinstance(cause, Exception) else cause from None
 
         def finish(now: float) -> None:
-            if self._reads.pop(weights, None):
+            if self._reads.pop(version, None):
                 self._loop.timings.disk_read.observe(now - started)
-            self._catalog.finish_read(weights, description)
-            self._queue.arrived(weights)
+            self._catalog.finish_read(version, description)
+            self._queue.arrived(version)
 
         self._loop.call(finish)
 
-    def _try_to_read(self, weights: AdapterVersion, now: float) -> bool:
+    def _read_files(self, version: AdapterVersion, views: list[memoryview]) -> AdapterDescription:
+        assert version.record
         try:
-            self._catalog.check_readable(weights)
-        except LoraCacheError as error:  # pins have taken its room since it was asked for
-            self._catalog.pins_to_read.pop(weights, None)
-            self._fail_requests(weights, error)
+            return self._models[version.model_index].read_adapter(self._store.files(version.record), views)
+        except Exception:
+            self._catch_up()  # another replica may have replaced or deleted the version, and that is not damage
+            raise
+
+    def _try_to_read(self, version: AdapterVersion, now: float) -> bool:
+        """Starts a read, or fails the requests if it can never succeed. Returns False if it must wait for room."""
+        try:
+            self._catalog.check_readable(version)
+        except LoraCacheError as error:  # pins have taken the room since the read was asked for
+            self._catalog.pins.read_failed(version)
+            self._fail_requests(version, error)
             return True
         try:
-            self.read(weights, now)
+            self.read(version, now)
         except ResourceExhaustedError:
             return False
         return True
 
-    def _abort(self, weights: StoredWeights, error: LoraCacheError) -> None:
-        self._reads.pop(weights, None)
-        self._catalog.abort_read(weights, str(error))
-        if self._catalog.stored_weights(weights.lora_task_id) is weights:
+    def _abort(self, version: AdapterVersion, error: LoraCacheError) -> None:
+        self._reads.pop(version, None)
+        self._catalog.abort_read(version, str(error))
+        if version.current:
             logger.warning("%s", error)
             self._loop.timings.disk_read_failures += 1
-            self._fail_requests(weights, error)
+            self._fail_requests(version, error)
         else:  # these requests have computed nothing yet, so they may as well have come after the replace or delete
-            for request in self._queue.waiting_for(weights):
+            for request in self._queue.waiting_for(version):
                 self._loop.accept_again(request.request_id)
 
-    def _fail_requests(self, weights: AdapterVersion, error: LoraCacheError) -> None:
-        for request in self._queue.waiting_for(weights):
+    def _fail_requests(self, version: AdapterVersion, error: LoraCacheError) -> None:
+        for request in self._queue.waiting_for(version):
             self._loop.fail(request.request_id, type(error)(*error.args))
 
 
 def unreadable(lora_task_id: int, name: str, cause: BaseException) -> LoraCacheError:
+    """Returns the error that a request gets for an adapter whose read failed."""
     subject = f"adapter {lora_task_id}" + (f" ({name!r})" if name else "")
     if isinstance(cause, DamagedError):
         return LoraCacheError(f"{subject} is damaged in the store: {cause}. Upload it again")
-    # A refusal of the weights themselves, as under a narrower dtype, keeps its kind.
+    # If the files are sound but their values are refused, as under a narrower dtype, the error keeps its type.
     kind = type(cause) if isinstance(cause, LoraCacheError) else LoraCacheError
     return kind(f"{subject} cannot be read from the store: {getattr(cause, 'strerror', None) or cause}")

@@ -144,7 +144,7 @@ def test_calls_that_wait_for_a_slow_change_hold_up_no_request(server):
     ]
     routes = ["GET /v1/models", "GET /v1/models/0", "GET /v1/adapters", "GET /v1/adapters/0", "DELETE /v1/adapters/0"]
     with contextlib.ExitStack() as held, web_client(server) as web:
-        held.enter_context(server.engine._changes.lock)
+        held.enter_context(server.engine._admin.lock)
         calls = [method.future(request) for method, request in waiting * crowd]
         for route in [*routes, "POST /v1/unload_lora_adapter"] * crowd:
             method, path = route.split()

@@ -1,16 +1,12 @@
 """The administrator, who changes adapters through the real admin object and remembers what it has acknowledged."""
 
-from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.stored_catalog import StoredCatalog
+from contextlib import nullcontext
+
 from lora_cache.engine.admin.admin import AdapterAdmin
-from lora_cache.engine.admin.stored_changes import StoredChanges
+from lora_cache.engine.admin.writer import Upload
 from lora_cache.errors import LoraCacheError, ResourceExhaustedError
 from tests.support.simulator.adapters import Prepared
 from tests.support.simulator.threads import Thread, ThreadPool
-
-
-def make_catalog(pool, models, store):
-    return (StoredCatalog if store else Catalog)(pool, models)
 
 
 class Administrator:
@@ -36,13 +32,13 @@ class Administrator:
         rig = self._rig
 
         def change():
+            parts = rig.loop, rig.catalog, rig.scheduler.disk_queue, rig.models, self.store
+            self._admin = AdapterAdmin(*parts, disk_threads=self.disk_threads)
+            # A change that is paused for ever, as when a test ends, must not keep Ctrl-C from the whole process.
+            self._admin.exclusive = nullcontext
             if self.store:
-                parts = rig.loop, rig.catalog, rig.scheduler.disk_queue, self.store, rig.models, self.disk_threads
-                self._admin = StoredChanges(*parts)
                 self._digests = {each: record.digests["cells"] for each, record in self.store.records.items()}
                 self._pins = {adapter.lora_task_id: adapter.pinned_in for adapter in rig.catalog.list()}
-            else:
-                self._admin = AdapterAdmin(rig.loop, rig.catalog)
 
         return self._begin(change)
 
@@ -51,7 +47,7 @@ class Administrator:
             self._uploading = description.digest
             try:
                 prepared = Prepared(self._rig, description)
-                adapter = self._admin.upload(model, description, prepared, lora_task_id, name, replace)
+                adapter = self._admin.upload(Upload(model, description, prepared, lora_task_id, name, replace))
             except OSError as error:
                 if lora_task_id not in self._rig.ids():  # the upload had taken the old version's bytes
                     self._pins.pop(lora_task_id, None)
@@ -86,9 +82,9 @@ class Administrator:
 
     def check_version(self, request):
         """A request gets the version last acknowledged, or the one whose upload has yet to be answered."""
-        if request.weights:
-            allowed = self._digests.get(request.weights.lora_task_id), self._uploading
-            assert request.adapter_digest in allowed, "a request was accepted on a stale version"
+        if version := request.lease.version:
+            allowed = self._digests.get(version.lora_task_id), self._uploading
+            assert version.description.digest in allowed, "a request was accepted on a stale version"
 
     def check(self):
         """Between changes, the catalog and the store say what was acknowledged."""
@@ -108,7 +104,11 @@ class Administrator:
         """When nothing is under way, no files are left over, and each pin is in its tier unless its read failed."""
         if self.store:
             assert self.store.folders.keys() == {each.folder for each in self.store.records.values()}, "files stayed"
-        for adapter in self._rig.catalog.list():
+        adapters, pins = self._rig.catalog.list(), self._rig.catalog.pins
+        device_bytes = sum(each.size_bytes for each in adapters if each.pinned_in == "device")
+        host_bytes = sum(each.size_bytes for each in adapters if each.pinned_in)
+        assert (pins.device_bytes, pins.host_bytes) == (device_bytes, host_bytes), "pins have booked the wrong bytes"
+        for adapter in adapters:
             assert adapter.pinned_in in (None, *adapter.tiers) or adapter.warnings, "a pinned adapter was never loaded"
 
     def check_refusal(self, size_bytes):

@@ -89,19 +89,19 @@ def check_state(rig):
     device = Counter(entry for r in scheduler.running for entry in (r.weights, *r.table.blocks) if entry)
     host = Counter(request.weights for request in live if request.weights and request not in on_disk)
     host.update(pool.copies.entries())
-    host.update(each for upload in catalog._uploads.values() for each in (upload.weights, upload.fallback) if each)
+    if upload := catalog.host_upload:
+        host.update(filter(None, (upload.version, upload.fallback)))
     host.update(entry for entry in pool.entries if entry.is_adapter and entry.reading)
-    current = {lora_task_id: task.weights for lora_task_id, task in catalog._tasks.items()}
-    for adapter in catalog.list():
-        if tier := adapter.pinned_in:
-            weights = current[adapter.lora_task_id]
-            host[weights] += weights.resident  # it is not before it is read, or while a replace reuses its bytes
-            device[weights] += tier is Tier.DEVICE and weights.resident and weights not in catalog.pins_to_load
+    current = [slot.version for slot in catalog.names.page(None, None)]
+    pinned = {version: pin.tier for version in current if (pin := catalog.pins.of(version))}
+    for version, tier in pinned.items():
+        host[version] += version.resident  # it is not before it is read, or while a replace reuses its bytes
+        device[version] += tier is Tier.DEVICE and version.resident and version not in catalog.pins.to_load
     assert +device == {e: e.device_pins for e in pool.entries if e.device_pins}, "device pins differ from holders"
     assert +host == {e: e.host_pins for e in pool.entries if e.host_pins}, "host pins differ from holders"
     assert all(entry.on_device for entry in +device) and all(entry.on_host for entry in +host), "a pin holds nothing"
 
-    reachable = {*device, *host, *current.values(), *pool.published.values()}
+    reachable = {*device, *host, *current, *pool.published.values()}
     assert pool.entries <= reachable, "bytes are held by something that nobody can reach"
 
     for model, lane in scheduler._lanes.of.items():
@@ -119,7 +119,7 @@ def refusals_change_nothing(rig):
         pool = rig.pool
         places = {entry: (entry.on_device, entry.extents, *entry.offsets) for entry in pool.entries}
         order = [*pool.device.idle(), *pool.host.idle_blocks, *pool.host.idle_adapters]
-        return places, order, rig.catalog.list(), rig.catalog.room.claimed_bytes
+        return places, order, rig.catalog.list(), rig.catalog.pins.device_bytes, rig.catalog.pins.host_bytes
 
     before = snapshot()
     try:

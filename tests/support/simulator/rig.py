@@ -2,11 +2,12 @@
 
 from itertools import count
 
+from lora_cache.catalog.catalog import Catalog
 from lora_cache.messages import ModelStats, Sampling
 from lora_cache.step.limits import BatchLimits
 from tests.support.simulator import stepping
 from tests.support.simulator.adapters import Model, describe
-from tests.support.simulator.admin import Administrator, make_catalog
+from tests.support.simulator.admin import Administrator
 from tests.support.simulator.client import Client
 from tests.support.simulator.invariants import WatchedPool, check_state
 from tests.support.simulator.threads import SimulatedLoop
@@ -43,7 +44,7 @@ class Rig:
         self.watermark_bytes = watermark_bytes
         self.pool = WatchedPool(device_bytes, host_bytes, ALIGNMENT)
         self.models = [Model(self, index, size) for index, size in enumerate(block_bytes)]
-        self.catalog = make_catalog(self.pool, self.models, store)
+        self.catalog = Catalog(self.pool, self.models)
         self.scheduler = stepping.WatchedScheduler(self, watermark_bytes=watermark_bytes, max_waiting=max_waiting)
         self.machine = stepping.MachineExecutor(self, device_bytes, host_bytes, overlaps)
         self.loop = SimulatedLoop(self)

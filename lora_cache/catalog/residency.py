@@ -1,0 +1,86 @@
+"""What keeps a version in the host tier, and when its bytes and its files are freed."""
+
+from kv.pool import Outcome, Pool
+from lora_cache.catalog.version import AdapterVersion, Lease
+from lora_cache.errors import InvalidArgumentError, ResourceExhaustedError
+from lora_cache.step.plan import ScheduledModel
+from lora_cache.store.record import Record
+
+
+class CopiesInFlightError(ResourceExhaustedError):
+    """The adapter will fit once the copies now in flight have ended. Try again after each step."""
+
+
+class Residency:
+    """Counts the users of each version. A version is freed when it is no longer current and its last user has gone."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.leases: dict[Lease, None] = {}  # oldest first
+        self._pool = pool
+        self._retired: list[Record] = []
+
+    def lease(self, version: AdapterVersion | None, kv_bytes: int) -> Lease:
+        """Keeps a version alive for a request, in whichever tier it is. `kv_bytes` must fit beside the pins."""
+        lease = Lease(version, kv_bytes)
+        self.leases[lease] = None
+        if version:
+            version.requests += 1
+        return lease
+
+    def end_lease(self, lease: Lease) -> None:
+        del self.leases[lease]
+        if lease.version:
+            lease.version.requests -= 1
+            self.free_if_unused(lease.version)
+
+    def allocate(self, version: AdapterVersion) -> None:
+        """Gives a version host bytes and retains it, evicting what it must. Call `check_room` first."""
+        self._pool.store(version)
+        version.host_references += 1
+
+    def retain(self, version: AdapterVersion) -> None:
+        """Keeps a version from being evicted from the host tier, until `release`."""
+        version.host_references += 1
+        self._pool.host.pin(version)
+
+    def release(self, version: AdapterVersion) -> None:
+        version.host_references -= 1
+        self._pool.host.unpin(version)
+        self.free_if_unused(version)
+
+    def free_if_unused(self, version: AdapterVersion) -> None:
+        if not (version.current or version.requests or version.host_references):
+            self._pool.discard(version)
+            if version.record and not version.retired_by_replica:
+                self._retired.append(version.record)
+
+    def take_retired(self) -> list[Record]:
+        """Returns the records of the versions freed since the last call. Nothing will read their files again."""
+        retired, self._retired = self._retired, []
+        return retired
+
+    def check_size(self, size_bytes: int, model: ScheduledModel) -> None:
+        """Raises if an adapter of this size could not run even in empty tiers."""
+        host_bytes, device_bytes = self._pool.host.ledger.capacity_bytes, self._pool.device.ledger.capacity_bytes
+        if size_bytes > host_bytes:
+            raise InvalidArgumentError(
+                f"the adapter takes {size_bytes} bytes, but the host tier has {host_bytes}: raise --host-cache"
+            )
+        if size_bytes + model.block_bytes > device_bytes:
+            raise InvalidArgumentError(
+                f"the adapter could never run: it takes {size_bytes} bytes and one KV block {model.block_bytes}, "
+                f"but the device tier has {device_bytes}: raise --device-cache"
+            )
+
+    def check_room(self, size_bytes: int, overwritten: AdapterVersion | None = None) -> None:
+        """Raises unless the host tier can take an adapter now, given that `overwritten` leaves it first."""
+        unpinning_bytes = overwritten.size_bytes if overwritten and overwritten.host_pins else 0
+        outcome = self._pool.ask_to_store(size_bytes, unpinning_bytes=unpinning_bytes)
+        if outcome is Outcome.REFUSED:
+            ledger = self._pool.host.ledger
+            raise ResourceExhaustedError(
+                f"the adapter takes {size_bytes} bytes, but pins and accepted requests hold {ledger.pinned_bytes} of "
+                f"the host tier's {ledger.capacity_bytes}. Retry later, unpin an adapter, or raise --host-cache"
+            )
+        if outcome is Outcome.DEFERRED or (overwritten and overwritten.copying):
+            raise CopiesInFlightError("copies between the tiers hold the bytes that the adapter needs: retry")
