@@ -25,6 +25,7 @@ from lora_cache.messages import (
 from lora_cache.v1 import lora_cache_pb2 as pb
 
 MAX_REQUEST_BYTES = 32 << 20  # for one message; an upload is many
+DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 MAX_TASK_ID = 2**64 - 1
 

@@ -52,7 +52,8 @@ class ServerContext:
         self.calls = 0
         self.uploads = 0
         self._upload_threads = ThreadPoolExecutor(_UPLOAD_THREADS, "lora-cache-upload")
-        self._turn_thread = ThreadPoolExecutor(1, "lora-cache-adapters")
+        self._adapter_thread = ThreadPoolExecutor(1, "lora-cache-adapters")
+        self._tokenizer_thread = ThreadPoolExecutor(1, "lora-cache-tokenizer")
 
     @property
     def engine(self) -> "Engine":
@@ -94,10 +95,17 @@ class ServerContext:
             submitting.add_done_callback(cancel_orphan)
             raise
 
-    async def in_turn(self, method: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    async def run_adapter_call(self, method: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
         """For the engine's methods that wait for a change of adapters. They must not use up the requests' threads."""
         call = functools.partial(method, *arguments, **keywords)
-        return await asyncio.get_running_loop().run_in_executor(self._turn_thread, call)
+        return await asyncio.get_running_loop().run_in_executor(self._adapter_thread, call)
+
+    async def run_tokenizer_call(self, call: Callable[[], T]) -> T:
+        """Runs a function that tokenises or spells out a long text, for a reply rather than for the engine.
+
+        These calls take turns on one thread, which bounds their memory and keeps them from delaying new requests.
+        """
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, call)
 
     async def receive_upload(self, header: UploadHeader, chunks: AsyncIterator[bytes]) -> Adapter:
         """Uploads a safetensors file as it arrives."""
@@ -111,8 +119,9 @@ class ServerContext:
 
     def close(self) -> None:
         """Waits for the changes that the engine has been handed."""
-        self._turn_thread.shutdown()
+        self._adapter_thread.shutdown()
         self._upload_threads.shutdown()
+        self._tokenizer_thread.shutdown()
 
     @contextmanager
     def _upload_slot(self) -> Iterator[None]:

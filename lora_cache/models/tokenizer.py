@@ -34,6 +34,11 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Returns the start and the end, in characters of the text, of each token that `encode` gives."""
+        (encoding,) = self._backend.encode_batch([text])
+        return list(encoding.offsets)
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         if not self._tokenizer.chat_template:
             raise InvalidArgumentError("this model has no chat template: send a prompt or token ids")

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from lora_cache import Engine
     from lora_cache.engine.generation import Generation
 
-DEFAULT_PAGE_SIZE = 100
-
 
 class LoraCacheService:
     """gRPC cancels a handler's task when its client cancels, disconnects or passes its deadline."""
@@ -76,14 +74,14 @@ class LoraCacheService:
     @rpc
     async def GetAdapter(self, request: pb.GetAdapterRequest, call: Call) -> pb.Adapter:
         with self._context.call(authorization(call)) as engine:
-            return wire.encode_adapter(await self._context.in_turn(engine.get_adapter, request.lora_task_id))
+            return wire.encode_adapter(await self._context.run_adapter_call(engine.get_adapter, request.lora_task_id))
 
     @rpc
     async def ListAdapters(self, request: pb.ListAdaptersRequest, call: Call) -> pb.ListAdaptersResponse:
-        size = min(request.page_size or DEFAULT_PAGE_SIZE, wire.MAX_PAGE_SIZE)
+        size = min(request.page_size or wire.DEFAULT_PAGE_SIZE, wire.MAX_PAGE_SIZE)
         with self._context.call(authorization(call)) as engine:
             after = _last_id(request.page_token)
-            found = await self._context.in_turn(engine.list_adapters, after=after, limit=size + 1)
+            found = await self._context.run_adapter_call(engine.list_adapters, after=after, limit=size + 1)
         return pb.ListAdaptersResponse(
             adapters=map(wire.encode_adapter, found[:size]),
             next_page_token=str(found[size - 1].lora_task_id) if len(found) > size else "",
@@ -92,15 +90,19 @@ class LoraCacheService:
     @rpc
     async def DeleteAdapter(self, request: pb.DeleteAdapterRequest, call: Call) -> pb.DeleteAdapterResponse:
         with self._context.call(authorization(call), admin=True) as engine:
-            await self._context.in_turn(engine.delete_adapter, request.lora_task_id)
+            await self._context.run_adapter_call(engine.delete_adapter, request.lora_task_id)
         return pb.DeleteAdapterResponse()
 
     @rpc
     async def PinAdapter(self, request: pb.PinAdapterRequest, call: Call) -> pb.Adapter:
         with self._context.call(authorization(call), admin=True) as engine:
             if (tier := wire.decode_tier(request.tier)) is None:
-                return wire.encode_adapter(await self._context.in_turn(engine.unpin_adapter, request.lora_task_id))
-            return wire.encode_adapter(await self._context.in_turn(engine.pin_adapter, request.lora_task_id, tier))
+                return wire.encode_adapter(
+                    await self._context.run_adapter_call(engine.unpin_adapter, request.lora_task_id)
+                )
+            return wire.encode_adapter(
+                await self._context.run_adapter_call(engine.pin_adapter, request.lora_task_id, tier)
+            )
 
     @rpc
     async def GetCacheStats(self, request: pb.GetCacheStatsRequest, call: Call) -> pb.CacheStats:

@@ -1,7 +1,6 @@
-"""What every HTTP request meets first. It needs no FastAPI, whose import would add half a second to start-up."""
+"""The first stop of every HTTP request. It can answer while the model is still loading."""
 
 import asyncio
-import importlib
 import ipaddress
 from urllib.parse import urlsplit
 
@@ -64,9 +63,14 @@ class Gate:
         _ = self._context.engine  # raises while it loads
         async with self._loading_app:
             if self._app is None:
-                module = await asyncio.to_thread(importlib.import_module, "server.http.app")
-                self._app = module.build_app(self._context)
+                self._app = await asyncio.to_thread(self._build_app)
             return self._app
+
+    def _build_app(self) -> ASGIApp:
+        # The routes are imported at the first request, because their pydantic models would slow the server's start.
+        from server.http.app import build_app
+
+        return build_app(self._context)
 
 
 def _cannot_be_rebound(host: str) -> bool:

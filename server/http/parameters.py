@@ -1,117 +1,157 @@
-"""Reading a JSON body, so that no parameter is ever ignored."""
+"""The base of the pydantic models that describe requests. It makes sure that no parameter is ever ignored."""
 
-import asyncio
 import json
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self, TypeVar
 
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    ModelWrapValidatorHandler,
+    Tag,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
-from lora_cache.errors import DeadlineExceededError
-from lora_cache.units import format_bytes
-from lora_cache.validation import parse_task_id
-from lora_cache.wire import MAX_REQUEST_BYTES
+from server.http.body import parse_json, read_body
 from server.http.replies import BadRequestError, to_json
 
-if TYPE_CHECKING:
-    from lora_cache import Engine
+T = TypeVar("T")
 
-BODY_SECONDS = 60
-# Parsing holds the GIL, and a value takes many times its text in memory. This leaves room for a million token ids.
-MAX_JSON_VALUES = 2_000_000
+# Parameters that are not supported, each with the values at which it asks for nothing and so can be accepted.
+NeutralValues = Mapping[str, tuple[object, ...]]
 
-_TYPE_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    list: "an array",
-    dict: "an object",
+# For each of pydantic's errors about a type, the type that it wanted.
+_WANTED_TYPES = {
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "a string",
+    "list_type": "an array",
+    "dict_type": "an object",
+    "model_type": "an object",
+    "string_or_list_type": "a string or an array",
 }
-REQUIRED: Any = object()
+
+# JSON does not tell 3.0 from 3, and some clients write every number as a float.
+Integer = Annotated[int, BeforeValidator(lambda value: int(value) if _is_whole_float(value) else value)]
+# Validation stops at an array's first bad item, so that a huge array cannot cause a huge list of errors.
+Array = Annotated[list[T], Field(fail_fast=True)]
+StringOrArray = Annotated[
+    Annotated[str, Tag("<str>")] | Annotated[Array[T], Tag("<list>")],
+    Discriminator(
+        lambda value: f"<{type(value).__name__}>",
+        custom_error_type="string_or_list_type",
+        custom_error_message="must be a string or an array",
+    ),
+]
 
 
-class Parameters:
-    """A JSON object whose members are taken one by one. A null counts as left out."""
+class ParameterError(ValueError):
+    """Refuses a parameter from inside a validator, which does not know where in the request its value stands.
 
-    def __init__(self, values: object, path: str = "") -> None:
-        if not isinstance(values, dict):
-            raise BadRequestError(f"{path or 'the body'} must be a JSON object", path or None, code="invalid_type")
-        self._values = {name: value for name, value in values.items() if value is not None}
-        self._prefix = f"{path}." if path else ""
+    `describe` is given the parameter's whole path, such as `messages[0].content`, and returns the error's message.
+    A validator of a whole object names the `member` that is at fault.
+    """
 
-    def take(self, name: str, *types: type, default: Any = None) -> Any:
-        value, param = self._values.pop(name, default), self._prefix + name
-        if value is REQUIRED:
-            raise BadRequestError(f"{param} is required", param, code="missing_required_parameter")
-        if value is default or type(value) in types or (type(value) is int and float in types and abs(value) < 1e300):
-            return value
-        if type(value) is float and int in types and value.is_integer():
-            return int(value)
-        wanted = " or ".join(_TYPE_NAMES[each] for each in types)
-        raise BadRequestError(f"{param} must be {wanted}, not {_shown(value)}", param, code="invalid_type")
+    def __init__(self, describe: Callable[[str], str], *, member: str | None = None, code: str = "invalid_argument"):
+        super().__init__(code)
+        self.describe, self.member, self.code = describe, member, code
 
-    def take_count(self, name: str, least: int, most: int, default: int | None = None) -> Any:
-        value, param = self.take(name, int, default=default), self._prefix + name
-        if value is not None and not least <= value <= most:
-            raise BadRequestError(f"{param} must be from {least} to {most}, not {_shown(value)}", param)
+    @classmethod
+    def missing(cls, member: str | None = None) -> Self:
+        return cls(lambda param: f"{param} is required", member=member, code="missing_required_parameter")
+
+
+def between(least: int, most: int) -> AfterValidator:
+    """Limits an `Integer` field to a range, including both ends."""
+
+    def check(value: int) -> int:
+        if not least <= value <= most:
+            raise ParameterError(lambda param: f"{param} must be from {least} to {most}, not {_shown(value)}")
         return value
 
-    def refuse_the_rest(self, neutral: Mapping[str, tuple[object, ...]] | None = None) -> None:
-        """`neutral` lists the values at which a parameter that we lack asks for nothing."""
-        for name, value in self._values.items():
-            if value not in (allowed := (neutral or {}).get(name, ())):
-                param = self._prefix + name[:80]
-                way_out = f"leave it out, or send {to_json(allowed[0])}" if allowed else "leave it out"
-                message = f"the parameter {param!r} is not supported: {way_out}"
-                raise BadRequestError(message, param, code="unsupported_parameter")
+    return AfterValidator(check)
+
+
+class Parameters(BaseModel):
+    """A JSON object in a request. A subclass has one field for each parameter that it supports.
+
+    A null counts as left out. Any other parameter is refused by name, unless `neutral_values` allows its value.
+    """
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    @classmethod
+    def parse(cls, values: object) -> Self:
+        """Validates parsed JSON. The `BadRequestError` that it raises names the first parameter at fault."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise _bad_request(error.errors(include_url=False)[0]) from None
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        """Reads and validates a request's JSON body."""
+        return cls.parse(parse_json(await read_body(request)))
+
+    def neutral_values(self) -> NeutralValues:
+        return {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _ignore_nothing(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, dict):
+            return validate(values)
+        given = {name: value for name, value in values.items() if value is not None}
+        parsed = validate(given)
+        if len(given) > len(supported := parsed.model_fields_set):
+            neutral = parsed.neutral_values()
+            for name, value in given.items():
+                if name not in supported and value not in neutral.get(name, ()):
+                    raise _unsupported(name, neutral.get(name, ()))
+        return parsed
+
+
+def _unsupported(name: str, neutral: tuple[object, ...]) -> ParameterError:
+    advice = f"leave it out, or send {to_json(neutral[0])}" if neutral else "leave it out"
+    return ParameterError(
+        lambda param: f"the parameter {param!r} is not supported: {advice}",
+        member=name[:80],
+        code="unsupported_parameter",
+    )
+
+
+def _bad_request(error: ErrorDetails) -> BadRequestError:
+    """Translates one of pydantic's errors into OpenAI's terms: a message, a `param` and a `code`."""
+    cause = ParameterError.missing() if error["type"] == "missing" else error.get("ctx", {}).get("error")
+    steps = [step for step in error["loc"] if step not in ("<str>", "<list>")]
+    if isinstance(cause, ParameterError):
+        param = _path(steps if cause.member is None else [*steps, cause.member])
+        return BadRequestError(cause.describe(param), param, code=cause.code)
+    param = _path(steps)
+    if error["type"] == "model_type" and (not steps or isinstance(steps[-1], int)):
+        return BadRequestError(f"{param or 'the body'} must be a JSON object", param or None, code="invalid_type")
+    if wanted := _WANTED_TYPES.get(error["type"]):
+        return BadRequestError(f"{param} must be {wanted}, not {_shown(error['input'])}", param, code="invalid_type")
+    return BadRequestError(f"{param} is not valid: {error['msg']}", param)
+
+
+def _path(steps: list[int | str]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
 
 
 def _shown(value: object) -> str:
-    return _TYPE_NAMES[type(value)] if isinstance(value, list | dict) else f"{json.dumps(value):.80}"
+    if isinstance(value, list | dict):
+        return "an array" if isinstance(value, list) else "an object"
+    return f"{json.dumps(value):.80}"
 
 
-async def read_parameters(request: Request) -> tuple[Parameters, int]:
-    """The body, and its size in bytes."""
-    body = await read_body(request)
-    return parse_parameters(body), len(body)
-
-
-async def read_body(request: Request) -> bytearray:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body))
-    except TimeoutError:
-        raise DeadlineExceededError(f"the body did not arrive within {BODY_SECONDS} seconds") from None
-    return body
-
-
-def parse_parameters(body: bytearray) -> Parameters:
-    if len(body) > MAX_JSON_VALUES and sum(map(body.count, b",[{")) > MAX_JSON_VALUES:
-        raise _too_large(f"{MAX_JSON_VALUES:,} commas and opening brackets")
-    try:
-        return Parameters(json.loads(body))
-    except (ValueError, RecursionError) as error:
-        raise BadRequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_REQUEST_BYTES:
-        raise _too_large(format_bytes(MAX_REQUEST_BYTES))
-
-
-def _too_large(limit: str) -> BadRequestError:
-    return BadRequestError(f"the body has more than {limit}, which is the limit", code="request_too_large", http=413)
-
-
-async def find_task_id(engine: "Engine", id_or_name: str, *, latest: bool = False) -> int:
-    """Without `latest`, a name that another replica has just moved may give its old id."""
-    task_id = parse_task_id(id_or_name)
-    if task_id is None and (latest or (task_id := engine.known_task_id(id_or_name)) is None):
-        # Only the engine's thread knows when and why an adapter left. No name is as long as the cut.
-        return await asyncio.to_thread(engine.task_id_of, id_or_name[:300])
-    return task_id
+def _is_whole_float(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer()

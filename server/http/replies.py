@@ -46,6 +46,11 @@ def json_reply(value: object, status: int = 200, headers: dict[str, str] | None 
     return Response(to_json(value), status, headers, "application/json")
 
 
+def with_task_id_as_text(fields: dict[str, Any]) -> dict[str, Any]:
+    """Turns `lora_task_id` into a string, because JavaScript would round a 64-bit number."""
+    return fields | {"lora_task_id": str(fields["lora_task_id"])}
+
+
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body."""
     if not isinstance(error, LoraCacheError):

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import field_validator
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
@@ -17,11 +18,44 @@ from lora_cache.errors import AlreadyExistsError, DeadlineExceededError, NotFoun
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from server.context import ServerContext
-from server.http.parameters import BODY_SECONDS, REQUIRED, Parameters
+from server.http.body import BODY_SECONDS
+from server.http.parameters import Parameters
 from server.http.replies import BadRequestError
 from server.staging import UploadHeader
 
-_FIELDS_BEFORE_WEIGHTS = ("config", "name", "lora_task_id", "replace", "model")
+
+class LoadRequest(Parameters):
+    """vLLM's request to load an adapter from a path."""
+
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = False
+
+
+class _FormFields(Parameters):
+    """The text fields of an upload's form. Each goes to the field of the same name in `UploadHeader`."""
+
+    lora_task_id: int | None = None
+    replace: bool = False
+    name: str = ""
+    model: str = ""
+
+    @field_validator("lora_task_id", mode="before")
+    @classmethod
+    def _parse_task_id(cls, text: str) -> int | None:
+        if (task_id := parse_task_id(text)) is None and text:
+            raise BadRequestError(f"lora_task_id must be a whole number, not {text!r:.80}", "lora_task_id")
+        return task_id
+
+    @field_validator("replace", mode="before")
+    @classmethod
+    def _parse_replace(cls, text: str) -> bool:
+        if (word := text.lower()) not in ("", "true", "false"):
+            raise BadRequestError(f"replace must be true or false, not {word!r:.80}", "replace")
+        return word == "true"
+
+
+_FIELDS_BEFORE_WEIGHTS = ("config", *_FormFields.model_fields)
 
 
 class _Form:
@@ -100,28 +134,19 @@ async def _leading_fields(form: _Form) -> dict[str, bytearray]:
     return fields
 
 
-def _header(fields: dict[str, bytearray], body_bytes: int) -> UploadHeader:
-    def text(name: str) -> str:
-        try:
-            return fields.get(name, b"").decode()
-        except UnicodeDecodeError:
-            raise BadRequestError(f"{name} is not UTF-8", name) from None
-
-    if "config" not in fields:
+def _header(sent: dict[str, bytearray], body_bytes: int) -> UploadHeader:
+    if "config" not in sent:
         raise BadRequestError(f"the form needs a config, which is {CONFIG_FILE}, before its weights", "config")
-    if (task_id := parse_task_id(text("lora_task_id"))) is None and text("lora_task_id"):
-        raise BadRequestError(f"lora_task_id must be a whole number, not {text('lora_task_id')!r:.80}", "lora_task_id")
-    if (replace := text("replace").lower()) not in ("", "true", "false"):
-        raise BadRequestError(f"replace must be true or false, not {replace!r:.80}", "replace")
-    return UploadHeader(
-        config=bytes(fields["config"]),
-        weights_bytes=body_bytes,
-        size_is_exact=False,
-        lora_task_id=task_id,
-        name=text("name"),
-        replace=replace == "true",
-        model=text("model"),
-    )
+    config = bytes(sent.pop("config"))
+    fields = _FormFields.parse({name: _text(name, value) for name, value in sent.items()})
+    return UploadHeader(config=config, weights_bytes=body_bytes, size_is_exact=False, **fields.model_dump())
+
+
+def _text(name: str, value: bytearray) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise BadRequestError(f"{name} is not UTF-8", name) from None
 
 
 async def _weights(form: _Form) -> AsyncIterator[bytes]:
@@ -131,11 +156,8 @@ async def _weights(form: _Form) -> AsyncIterator[bytes]:
         raise BadRequestError(f"the field {piece!r:.80} must come before the weights", piece[:80])
 
 
-async def upload_path(context: ServerContext, body: Parameters) -> str:
-    """vLLM's request to load an adapter. Returns its name."""
-    label, path = (body.take(name, str, default=REQUIRED) for name in ("lora_name", "lora_path"))
-    replace = body.take("load_inplace", bool, default=False)
-    body.refuse_the_rest()
+async def upload_path(context: ServerContext, body: LoadRequest) -> None:
+    label, path, replace = body.lora_name, body.lora_path, body.load_inplace
     if not label:
         raise BadRequestError("lora_name is empty", "lora_name")
     if (root := context.adapter_root) is None:
@@ -148,7 +170,6 @@ async def upload_path(context: ServerContext, body: Parameters) -> str:
         )
     except AlreadyExistsError as error:  # this route refuses `replace`
         raise AlreadyExistsError(str(error).replace("set replace (--replace)", "set load_inplace")) from None
-    return str(label)
 
 
 def _files(root: Path, folder: str) -> AdapterFiles:

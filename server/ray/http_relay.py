@@ -15,16 +15,18 @@ from yarl import URL
 
 from lora_cache.errors import UnavailableError
 from server.context import ServerContext
+from server.http.body import parse_json, read_body
 from server.http.metrics import CONTENT_TYPE
-from server.http.parameters import parse_parameters, read_body
 from server.http.replies import BadRequestError, describe_error, error_reply, to_json
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
 from server.ray.totals import from_each, labelled_metrics
 
-_GENERATING = ("/v1/completions", "/v1/chat/completions")
+_TOKENIZER_PATHS = ("/tokenize", "/detokenize")
+# The paths that take a POST with the API key. Every other POST changes adapters, and needs the admin key.
+_INFERENCE_PATHS = ("/v1/completions", "/v1/chat/completions", *_TOKENIZER_PATHS)
 # The parameter that names the adapter, for each path whose body is JSON.
-_ADAPTER_PARAMETERS = dict.fromkeys(_GENERATING, "model") | dict.fromkeys(
+_ADAPTER_PARAMETERS = dict.fromkeys(_INFERENCE_PATHS, "model") | dict.fromkeys(
     ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "lora_name"
 )
 _REQUEST_HEADERS = ("authorization", "content-length", "content-type")
@@ -47,11 +49,12 @@ class HttpRelay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
-        admin = request.method not in ("GET", "HEAD") and path not in _GENERATING
+        admin = request.method not in ("GET", "HEAD") and path not in _INFERENCE_PATHS
         try:
-            if not path.startswith("/v1/") and path != "/metrics":
+            if not path.startswith("/v1/") and path not in ("/metrics", *_TOKENIZER_PATHS):
                 message = (
-                    f"a Ray front has /v1, /health and /metrics, not {path!r:.200}. Status pages are the replicas'"
+                    f"a Ray front has /v1, /tokenize, /detokenize, /health and /metrics, not {path!r:.200}. "
+                    "Each replica has its own status page"
                 )
                 raise BadRequestError(message, code="unknown_url", http=404)
             with self._context.admitted(request.headers.get("authorization"), admin=admin):
@@ -71,7 +74,7 @@ class HttpRelay:
             body = request.stream() if request.method == "POST" else None
             return await self._pass(request, "".join(path.split("/", 3)[3:]), body, send)
         whole = await read_body(request)
-        adapter = parse_parameters(whole).take(_ADAPTER_PARAMETERS[path], str)
+        adapter = _adapter_named_in(whole, _ADAPTER_PARAMETERS[path])
         passing = asyncio.create_task(self._pass(request, adapter, whole, send))
         leaving = asyncio.ensure_future(request.receive())  # after the body, only the disconnect is left to come
         try:
@@ -118,6 +121,12 @@ class HttpRelay:
                 yield reply
         except (aiohttp.ClientError, OSError):
             raise _lost(replica) from None
+
+
+def _adapter_named_in(body: bytearray, parameter: str) -> str | None:
+    """Returns the name that a JSON body gives. If the body has the wrong shape, any replica can refuse it."""
+    values = parse_json(body)
+    return name if isinstance(values, dict) and isinstance(name := values.get(parameter), str) else None
 
 
 def _lost(replica: str) -> UnavailableError:

@@ -1,91 +1,108 @@
-"""Runs an order's generations, and writes what they give as one JSON object or as server-sent events."""
+"""Runs a request's generations, and sends what they give as one JSON object or as server-sent events."""
 
 import asyncio
 import functools
 import secrets
 import time
-from collections.abc import Awaitable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lora_cache.messages import Completion
 from server.context import ServerContext
-from server.http.openai.logprobs import Logprobs, Spelling
-from server.http.openai.requests import Order
-from server.http.parameters import find_task_id
-from server.http.replies import describe_error, to_json
+from server.http.names import find_task_id, is_base_model
+from server.http.openai.choices import Choice
+from server.http.openai.requests import GenerationRequest
+from server.http.openai.spelling import Spelling
+from server.http.replies import BadRequestError, describe_error, to_json
 
-if TYPE_CHECKING:
-    from lora_cache.engine.generation import Generation
+T = TypeVar("T")
+
+# A reply that repeats its prompts can be thousands of times larger than its request. This limits the prompts' tokens
+# and their alternatives, over all the choices. It leaves room for 131,072 tokens with 20 alternatives each.
+MAX_PROMPT_ENTRIES = 3_000_000
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+    (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the tokens back.
 ]
 
 
-@dataclass
-class _Choice:
-    index: int
-    generation: "Generation"
-    logprobs: Logprobs | None
-    output_tokens: int = 0
-    cached_tokens: int = 0
-
-
 class Answer:
-    def __init__(self, context: ServerContext, order: Order, spellings: Mapping[str, Spelling]) -> None:
-        self._context, self._order, self._spellings = context, order, spellings
-        self._choices: list[_Choice] = []
-        self._streaming = False
-        kind = ("chat.completion.chunk" if order.stream else "chat.completion") if order.is_chat else "text_completion"
-        envelope = {
-            "id": ("chatcmpl-" if order.is_chat else "cmpl-") + secrets.token_hex(12),
-            "object": kind,
-            "created": int(time.time()),
-            "model": order.model,
-        }
-        self._envelope = to_json(envelope).removesuffix("}")  # encoded once, and left open for what each event adds
+    """The reply to one completion or chat request, as an ASGI application."""
 
-    async def run(self, request_bytes: int, scope: Scope, receive: Receive, send: Send) -> None:
-        """Raises what goes wrong before the first token. However it ends, nothing is left running."""
+    def __init__(
+        self,
+        context: ServerContext,
+        request: GenerationRequest,
+        request_bytes: int,
+        choice_kind: type[Choice],
+        spellings: Mapping[str, Spelling],
+    ) -> None:
+        self._context, self._request, self._request_bytes = context, request, request_bytes
+        self._choice_kind, self._spellings = choice_kind, spellings
+        self._repeats_prompt = request.echoes_prompt or request.prompt_logprobs is not None
+        self._choices: list[Choice] = []
+        self._streaming = False
+        envelope = {
+            "id": choice_kind.id_prefix + secrets.token_hex(12),
+            "object": choice_kind.event_object if request.stream else choice_kind.whole_object,
+            "created": int(time.time()),
+            "model": request.model,
+        }
+        # The fields that every event repeats are encoded once. The object is left open for the event's own fields.
+        self._envelope = to_json(envelope).removesuffix("}")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends the reply. An error before the first token is raised, and no generation outlives this call."""
         watcher = None
         try:
-            await self._submit(request_bytes)
+            await self._submit()
             watcher = asyncio.create_task(self._cancel_at_disconnect(receive))
-            if self._order.stream:
+            if self._request.stream:
                 await self._stream(send)
             else:
-                choices = await _all(self._whole(choice) for choice in self._choices)
-                whole = f'{self._envelope},"choices":[{",".join(choices)}],"usage":{to_json(self._usage())}}}'
-                await Response(whole, media_type="application/json")(scope, receive, send)
+                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
         finally:
             self._cancel()
             if watcher:
                 watcher.cancel()
 
-    async def _submit(self, request_bytes: int) -> None:
-        engine, order, seed = self._context.engine, self._order, self._order.sampling.seed
-        task_id = None if order.model in self._spellings else await find_task_id(engine, order.model)
-        base = order.model if task_id is None else ""
-        for prompt in order.prompts:
-            for repeat in range(order.n):
+    async def _submit(self) -> None:
+        engine, request = self._context.engine, self._request
+        prompts, sampling = request.prompts(), request.sampling()
+        task_id = None if is_base_model(engine, request.model) else await find_task_id(engine, request.model)
+        prompt_entries = 0
+        for prompt in prompts:
+            for repeat in range(request.n):
+                # Each choice gets its own seed. With the same one, all the answers to a prompt would be the same.
+                seed = None if sampling.seed is None else sampling.seed ^ (repeat << 48)
                 submit = functools.partial(
                     engine.submit,
                     self._choices[-1].generation.prompt_ids if repeat else prompt,
                     lora_task_id=task_id,
-                    model=base,
-                    # With one seed, all the answers to a prompt would be the same.
-                    sampling=order.sampling if seed is None else replace(order.sampling, seed=seed ^ (repeat << 48)),
-                    cache_salt=order.cache_salt,
+                    model=request.model if task_id is None else "",
+                    sampling=sampling if seed is None else replace(sampling, seed=seed),
+                    cache_salt=request.cache_salt,
                 )
-                generation = await self._context.submit(submit, request_bytes, task_id)
-                logprobs = Logprobs(self._spellings[generation.model.name]) if order.sampling.logprobs else None
-                self._choices.append(_Choice(len(self._choices), generation, logprobs))
+                generation = await self._context.submit(submit, self._request_bytes, task_id)
+                spelling = self._spellings[generation.model.name]
+                self._choices.append(self._choice_kind(len(self._choices), request, prompt, generation, spelling))
+                if self._repeats_prompt and not repeat:
+                    prompt_entries += request.n * len(generation.prompt_ids) * (1 + sampling.top_logprobs)
+                    self._check_prompt_entries(prompt_entries)
+
+    def _check_prompt_entries(self, entries: int) -> None:
+        if entries > MAX_PROMPT_ENTRIES:
+            raise BadRequestError(
+                f"the reply would list more than {MAX_PROMPT_ENTRIES:,} prompt tokens and alternatives, which is the "
+                "limit: send fewer prompts, or ask for fewer choices or alternatives",
+                "echo" if self._request.echoes_prompt else "prompt_logprobs",
+            )
 
     def _cancel(self) -> None:
         for choice in self._choices:
@@ -96,58 +113,80 @@ class Answer:
             pass
         self._cancel()
 
-    async def _whole(self, choice: _Choice) -> str:
-        """Encoded at once: as objects, log-probabilities take several times the memory."""
-        return to_json(self._describe(choice, await choice.generation.result_async()))
+    async def _encode_first(self, encode: Callable[[Choice, Completion], T], choice: Choice, delta: Completion) -> T:
+        """Encodes a choice's first delta. One that repeats the prompt can be long, so it leaves the event loop."""
+        if self._repeats_prompt:
+            return await self._context.run_tokenizer_call(lambda: encode(choice, delta))
+        return encode(choice, delta)
+
+    async def _whole(self) -> str:
+        def encode(choice: Choice, completion: Completion) -> tuple[str, str]:
+            members = (f",{to_json(name)}:{to_json(value)}" for name, value in choice.reply_fields(completion).items())
+            return to_json(choice.describe(completion)), "".join(members)
+
+        async def finish(choice: Choice) -> tuple[str, str]:
+            choice.count(completion := await choice.generation.result_async())
+            # Each choice is encoded as soon as it ends: as objects, log-probabilities take several times the memory.
+            return await self._encode_first(encode, choice, completion)
+
+        choices, members = zip(*await _all(map(finish, self._choices)), strict=True)
+        return f'{self._envelope},"choices":[{",".join(choices)}],"usage":{to_json(self._usage())}{"".join(members)}}}'
 
     async def _stream(self, send: Send) -> None:
         try:
-            await _all(self._relay(choice, send) for choice in self._choices)
-            last = self._event({"choices": [], "usage": self._usage()}) if self._order.usage_at_end else b""
+            await _all(self._stream_choice(choice, send) for choice in self._choices)
+            wants_usage = self._request.stream_options.include_usage
+            last = self._event({"choices": [], "usage": self._usage()}) if wants_usage else ""
         except Exception as error:
             if not self._streaming:
                 raise
             self._cancel()
-            last = f"data: {to_json(describe_error(error)[1])}\n\n".encode()
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+            last = f"data: {to_json(describe_error(error)[1])}\n\n"
+        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
 
-    async def _relay(self, choice: _Choice, send: Send) -> None:
-        """This loop runs for every token, on cores that it shares with the kernels."""
-        order = self._order
+    async def _stream_choice(self, choice: Choice, send: Send) -> None:
+        """Sends an event for each delta. This loop runs for every token, and shares the GIL with the engine."""
+        template = None
         async for delta in choice.generation:
-            if not self._streaming:  # not sooner: a refusal comes with the first read, and needs its own status
+            choice.count(delta)
+            if template and delta.finish_reason is None:
+                event = to_json(delta.text).join(template)
+            elif choice.has_begun:
+                event = self._delta_event(choice, delta)
+            else:
+                event = await self._encode_first(self._delta_event, choice, delta)
+                template = self._event_template(choice)
+            if not self._streaming:
+                # The headers wait for the first delta, because a refusal comes in its place and needs its own status.
                 self._streaming = True
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            fields: dict[str, Any] = {"choices": [self._describe(choice, delta)]}
-            if order.usage_in_each_chunk or order.usage_at_end:
-                fields["usage"] = self._usage() if order.usage_in_each_chunk else None
-            await send({"type": "http.response.body", "body": self._event(fields), "more_body": True})
+            await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
 
-    def _event(self, fields: dict[str, Any]) -> bytes:
-        return f"data: {self._envelope},{to_json(fields)[1:]}\n\n".encode()
+    def _event_template(self, choice: Choice) -> tuple[str, str] | None:
+        """Returns what stands before and after the text in a choice's middle events, if only their text differs."""
+        request = self._request
+        if (
+            request.alternatives is not None
+            or request.return_token_ids
+            or request.stream_options.continuous_usage_stats
+        ):
+            return None
+        before, _, after = self._delta_event(choice, Completion(text="\0")).rpartition(to_json("\0"))
+        return before, after
 
-    def _describe(self, choice: _Choice, delta: Completion) -> dict[str, Any]:
-        order, is_first = self._order, not choice.output_tokens
-        choice.output_tokens += len(delta.token_ids)
-        if delta.usage:
-            choice.cached_tokens = delta.usage.cached_prompt_tokens
-        described: dict[str, Any] = {"index": choice.index}
-        if order.is_chat:
-            message = {"role": "assistant", "content": delta.text} if is_first else {"content": delta.text}
-            described["delta" if order.stream else "message"] = message
-            described["logprobs"] = choice.logprobs and choice.logprobs.for_chat(delta)
-        else:
-            described["text"] = delta.text
-            described["logprobs"] = choice.logprobs and choice.logprobs.for_completion(delta)
-        described["finish_reason"] = delta.finish_reason
-        if order.return_token_ids:
-            described["token_ids"] = delta.token_ids
-            if is_first:
-                described["prompt_token_ids"] = choice.generation.prompt_ids
-        return described
+    def _delta_event(self, choice: Choice, delta: Completion) -> str:
+        fields = {} if choice.has_begun else choice.reply_fields(delta)
+        fields["choices"] = [choice.describe(delta)]
+        options = self._request.stream_options
+        if options.continuous_usage_stats or options.include_usage:
+            fields["usage"] = self._usage() if options.continuous_usage_stats else None
+        return self._event(fields)
+
+    def _event(self, fields: dict[str, Any]) -> str:
+        return f"data: {self._envelope},{to_json(fields)[1:]}\n\n"
 
     def _usage(self) -> dict[str, Any]:
-        firsts = self._choices[:: self._order.n]  # a prompt counts once, however many answers it has
+        firsts = self._choices[:: self._request.n]  # A prompt counts once, however many answers it has.
         prompt_tokens = sum(len(choice.generation.prompt_ids) for choice in firsts)
         output_tokens = sum(choice.output_tokens for choice in self._choices)
         return {
@@ -158,8 +197,8 @@ class Answer:
         }
 
 
-async def _all(steps: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Like `gather`, but the first failure ends the others."""
+async def _all(steps: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs the steps side by side, as `gather` does, but cancels the rest when one fails."""
     tasks = list(map(asyncio.ensure_future, steps))
     try:
         return await asyncio.gather(*tasks)

@@ -1,87 +1,83 @@
-"""Log-probabilities in OpenAI's two shapes, which show tokens as text."""
+"""Writes log-probabilities in three shapes: OpenAI's for chats, OpenAI's for completions, and vLLM's for prompts."""
 
-import codecs
-import functools
-import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 from lora_cache.messages import Completion
+from server.http.openai.spelling import Spelling
 
-if TYPE_CHECKING:
-    from lora_cache.models.tokenizer import Tokenizer
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in, as JSON has no infinity
-# A byte-level vocabulary writes each unprintable byte as a character from U+0100 up, and the others as themselves.
-_UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_STAND_INS = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
+_IMPOSSIBLE = -9999.0  # OpenAI writes this for minus infinity, which JSON lacks.
 
 
-class Token(NamedTuple):
-    text: str
-    utf8: bytes
-    is_special: bool
+class ScoredToken(NamedTuple):
+    token_id: int
+    logprob: float
+    likeliest: dict[int, float]  # The likeliest tokens at this position, in order.
 
 
-class Spelling:
-    """How each token reads in the middle of a text."""
-
-    def __init__(self, tokenizer: "Tokenizer") -> None:
-        self._tokenizer = tokenizer
-        self.token = functools.lru_cache(1 << 15)(self._token)
-
-    def _token(self, token_id: int) -> Token:
-        # Decoded behind itself, because a decoder may drop the space at the start of a text.
-        once, twice = (self._tokenizer.decode([token_id] * count, skip_special_tokens=False) for count in (1, 2))
-        text = twice[len(once) :]
-        if "\N{REPLACEMENT CHARACTER}" not in once:
-            return Token(text, text.encode(), is_special=not self._tokenizer.decode([token_id] * 2))
-        piece = self._tokenizer.piece(token_id)
-        if one_byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            utf8 = bytes.fromhex(one_byte[1])
-        elif max(latin := piece.translate(_STAND_INS)) <= "\xff":
-            utf8 = latin.encode("latin-1")
-        else:
-            return Token(text, text.encode(), is_special=False)
-        # Part of a character. OpenAI spells such tokens out, which keeps them apart as keys.
-        return Token("bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8), utf8, is_special=False)
+def answer_scores(delta: Completion, alternatives: int) -> list[ScoredToken]:
+    return _scored(delta.token_ids, delta.logprobs, delta.top_logprobs, alternatives)
 
 
-class Logprobs:
-    """Those of one choice, whole or a delta at a time."""
+def prompt_scores(prompt_ids: list[int], first_delta: Completion, alternatives: int) -> list[ScoredToken]:
+    """Returns the prompt's tokens from the second on. Nothing precedes the first, so it has no probability."""
+    return _scored(prompt_ids[1:], first_delta.prompt_logprobs, first_delta.prompt_top_logprobs, alternatives)
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._token = spelling.token
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._characters = 0
 
-    def for_chat(self, delta: Completion) -> dict[str, Any]:
-        def entry(token_id: int, logprob: float) -> dict[str, Any]:
-            token = self._token(token_id)
-            return {"token": token.text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(token.utf8)}
+def _scored(
+    token_ids: list[int], logprobs: list[float], top_logprobs: list[dict[int, float]], alternatives: int
+) -> list[ScoredToken]:
+    return [
+        ScoredToken(
+            token_id,
+            max(logprob, _IMPOSSIBLE),
+            {each: max(value, _IMPOSSIBLE) for each, value in islice(likeliest.items(), alternatives)},
+        )
+        for token_id, logprob, likeliest in zip(token_ids, logprobs, top_logprobs or [{}] * len(token_ids), strict=True)
+    ]
 
-        content = [
-            entry(token_id, logprob) | {"top_logprobs": [entry(*each) for each in likeliest.items()]}
-            for token_id, logprob, likeliest in _positions(delta)
-        ]
-        return {"content": content, "refusal": None}
 
-    def for_completion(self, delta: Completion) -> dict[str, Any]:
-        tokens = [self._token(token_id) for token_id in delta.token_ids]
+def for_chat(spelling: Spelling, scores: Sequence[ScoredToken]) -> dict[str, Any]:
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        token = spelling.token(token_id)
+        return {"token": token.text, "logprob": logprob, "bytes": list(token.utf8)}
+
+    content = [
+        entry(token_id, logprob) | {"top_logprobs": [entry(*each) for each in likeliest.items()]}
+        for token_id, logprob, likeliest in scores
+    ]
+    return {"content": content, "refusal": None}
+
+
+def for_completion(
+    spelling: Spelling, scores: Sequence[ScoredToken], offsets: list[int], unscored_ids: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Returns four parallel lists. Any `unscored_ids` come first in them, with null for their log-probabilities."""
+    nulls = [None] * len(unscored_ids)
+    top_logprobs = [
+        {spelling.token(each).text: value for each, value in (likeliest | {token_id: logprob}).items()}
+        for token_id, logprob, likeliest in scores
+    ]
+    return {
+        "tokens": [spelling.token(each).text for each in (*unscored_ids, *(score.token_id for score in scores))],
+        "token_logprobs": [*nulls, *(score.logprob for score in scores)],
+        "top_logprobs": [*nulls, *top_logprobs],
+        "text_offset": offsets,
+    }
+
+
+def for_prompt(spelling: Spelling, scores: Sequence[ScoredToken]) -> list[dict[int, Any] | None]:
+    """Returns vLLM's `prompt_logprobs`: null for the first token, and then an object keyed by token id for each.
+
+    The prompt's own token comes first in its object. Its rank is null unless it is one of the alternatives.
+    """
+
+    def position(token_id: int, logprob: float, likeliest: dict[int, float]) -> dict[int, Any]:
+        ranks = {each: rank for rank, each in enumerate(likeliest, 1)}
         return {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": [max(logprob, _IMPOSSIBLE) for logprob in delta.logprobs],
-            "top_logprobs": [
-                {self._token(each).text: max(value, _IMPOSSIBLE) for each, value in (top | {chosen: logprob}).items()}
-                for chosen, logprob, top in _positions(delta)
-            ],
-            "text_offset": [self._offset_of(token) for token in tokens],
+            each: {"logprob": value, "rank": ranks.get(each), "decoded_token": spelling.token(each).text}
+            for each, value in ({token_id: logprob} | likeliest).items()
         }
 
-    def _offset_of(self, token: Token) -> int:
-        offset = self._characters
-        self._characters += 0 if token.is_special else len(self._decoder.decode(token.utf8))
-        return offset
-
-
-def _positions(delta: Completion) -> "zip[tuple[int, float, dict[int, float]]]":
-    return zip(delta.token_ids, delta.logprobs, delta.top_logprobs or [{}] * len(delta.token_ids), strict=True)
+    return [None, *(position(*score) for score in scores)]

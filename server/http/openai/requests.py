@@ -1,169 +1,213 @@
-"""OpenAI's two kinds of request, translated for the engine."""
+"""OpenAI's completion and chat requests as pydantic models, and their translation into the engine's terms."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
 
 from lora_cache.messages import Prompt, Sampling
-from lora_cache.validation import MAX_TOP_LOGPROBS, check_text
-from server.http.parameters import REQUIRED, Parameters
+from lora_cache.validation import MAX_TOP_LOGPROBS
+from server.http.openai.messages import ChatPrompt
+from server.http.parameters import Integer, NeutralValues, Parameters, StringOrArray, between
 from server.http.replies import BadRequestError
 
-MAX_CHOICES = 256  # `n` times the prompts
-_COMPLETION_TOKENS = 16  # OpenAI's default. A chat has none, and runs to the model's length.
-_MOST_TOKENS = 2**32 - 1
+MAX_CHOICES = 256  # The limit is on `n` times the number of prompts.
+_MAX_TOKENS = 2**32 - 1
 
-# Parameters of OpenAI's and vLLM's that we lack, and the values at which they ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": ([],),
-    "bad_words": ([],),
-    "echo": (False,),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "min_p": (0,),
-    "priority": (0,),
-    "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
-    "use_beam_search": (False,),
-}
-_NEUTRAL_IN_COMPLETIONS = _NEUTRAL | {"add_special_tokens": (True,), "suffix": ("",)}
-_NEUTRAL_IN_CHATS = _NEUTRAL | {
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "metadata": ({},),
-    "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "verbosity": ("medium",),
-}
+TokenCount = Annotated[Integer, between(0, _MAX_TOKENS)]
+# How many of the likeliest tokens to report at each position.
+Alternatives = Annotated[Integer, between(0, MAX_TOP_LOGPROBS)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """What one HTTP request asks for: `n` answers to each prompt."""
+class SamplingParameters(Parameters):
+    """The parameters that go to the field of the same name in `Sampling`. The defaults are OpenAI's."""
 
-    is_chat: bool
+    top_p: float = 1
+    top_k: Annotated[Integer, between(-1, _MAX_TOKENS)] = 0
+    seed: Annotated[Integer, between(-(2**63), 2**64 - 1)] | None = None
+    min_tokens: TokenCount = 0
+    temperature: float = 1
+    repetition_penalty: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    stop: StringOrArray[Any] = ""
+    stop_token_ids: list[Any] = Field(default_factory=list)
+    ignore_eos: bool = False
+    logit_bias: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _check_biases(cls, biases: dict[str, Any]) -> dict[str, Any]:
+        for token, bias in biases.items():
+            if not re.fullmatch("[0-9]{1,10}", token) or type(bias) not in (int, float) or not -100 <= bias <= 100:
+                raise BadRequestError("logit_bias maps decimal token ids to numbers from -100 to 100", "logit_bias")
+        return biases
+
+    def sampling_fields(self) -> dict[str, Any]:
+        """Returns the values for `Sampling`, converted wherever HTTP's conventions differ from the engine's."""
+        return {name: getattr(self, name) for name in SamplingParameters.model_fields} | {
+            # For OpenAI a top_p of 1 is off, and 0 leaves only the likeliest token. For the engine 0 is off.
+            "top_p": 0 if self.top_p == 1 else self.top_p,
+            # vLLM's clients turn top_k off with -1.
+            "top_k": 1 if self.top_p == 0 else max(0, self.top_k),
+            "seed": None if self.seed is None else self.seed % 2**64,
+            "stop": self.stop or (),
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+        }
+
+
+class StreamOptions(Parameters):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+    def neutral_values(self) -> NeutralValues:
+        return {"include_obfuscation": (False,)}
+
+
+class GenerationRequest(SamplingParameters):
+    """What completions and chats have in common. A request asks for `n` choices for each of its prompts."""
+
+    n: Annotated[Integer, between(1, MAX_CHOICES)] = 1
+    user: str = ""  # This is the caller's own label, which asks nothing of a server.
+    stream_options: StreamOptions = StreamOptions()
     model: str
-    prompts: list[Prompt]
-    n: int
-    sampling: Sampling
-    cache_salt: str
-    return_token_ids: bool
-    stream: bool
-    usage_at_end: bool
-    usage_in_each_chunk: bool
+    cache_salt: str = ""
+    return_token_ids: bool = False
+    stream: bool = False
+    prompt_logprobs: Alternatives | None = None
+
+    def neutral_values(self) -> NeutralValues:
+        return {
+            "allowed_token_ids": ([],),
+            "bad_words": ([],),
+            "best_of": (self.n, 1),
+            "include_stop_str_in_output": (False,),
+            "length_penalty": (1,),
+            "min_p": (0,),
+            "priority": (0,),
+            "response_format": ({"type": "text"},),
+            "skip_special_tokens": (True,),
+            "spaces_between_special_tokens": (True,),
+            "use_beam_search": (False,),
+        }
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    @property
+    def token_limit(self) -> int:
+        """The most tokens that a choice may have. Zero asks for none."""
+        raise NotImplementedError
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many alternatives a choice's `logprobs` lists for each token, or None if it has no `logprobs`."""
+        raise NotImplementedError
+
+    @property
+    def echoes_prompt(self) -> bool:
+        return False
+
+    def sampling(self) -> Sampling:
+        if self.min_tokens and not self.token_limit:
+            raise BadRequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens (0)", "min_tokens")
+        has_logprobs = self.alternatives is not None
+        return Sampling(
+            **self.sampling_fields(),
+            max_tokens=self.token_limit,
+            prompt_only=self.token_limit == 0,
+            logprobs=has_logprobs,
+            prompt_logprobs=self.prompt_logprobs is not None or (self.echoes_prompt and has_logprobs),
+            # The engine takes one count for both the prompt and the answer. The reply cuts each list to its own.
+            top_logprobs=max(self.alternatives or 0, self.prompt_logprobs or 0),
+        )
 
 
-def parse_completion(body: Parameters) -> Order:
-    prompt = body.take("prompt", str, list, default=REQUIRED)
-    prompts = prompt if prompt and isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
-    for each in prompts:
-        if not isinstance(each, str | list) or (each and isinstance(each[0], dict)):
-            raise BadRequestError("prompt must be a string, token ids, or an array of either", "prompt")
-    alternatives = body.take_count("logprobs", 0, MAX_TOP_LOGPROBS)
-    max_tokens = body.take_count("max_tokens", 1, _MOST_TOKENS, _COMPLETION_TOKENS)
-    order = _order(body, prompts, _sampling(body, max_tokens, alternatives), is_chat=False)
-    body.refuse_the_rest(_NEUTRAL_IN_COMPLETIONS | {"best_of": (order.n, 1)})
-    return order
+class CompletionPrompts(Parameters):
+    """The parameters that decide the tokens of a completion's prompts."""
+
+    prompt: StringOrArray[Any]
+
+    def neutral_values(self) -> NeutralValues:
+        return {"add_special_tokens": (True,), "suffix": ("",)}
+
+    @field_validator("prompt")
+    @classmethod
+    def _as_list_of_prompts(cls, prompt: str | list[Any]) -> list[Any]:
+        prompts = prompt if prompt and isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
+        for each in prompts:
+            if not isinstance(each, str | list) or (each and isinstance(each[0], dict)):
+                raise BadRequestError("prompt must be a string, token ids, or an array of either", "prompt")
+        return prompts
 
 
-def parse_chat(body: Parameters) -> Order:
-    listed = body.take("messages", list, default=REQUIRED)
-    if not listed:
-        raise BadRequestError("messages is empty", "messages")
-    messages = [_message(message, f"messages[{index}]") for index, message in enumerate(listed)]
-    alternatives = body.take_count("top_logprobs", 0, MAX_TOP_LOGPROBS, 0)
-    if not body.take("logprobs", bool):
-        if alternatives:
+class CompletionRequest(GenerationRequest, CompletionPrompts):
+    logprobs: Alternatives | None = None
+    max_tokens: TokenCount = 16
+    echo: bool = False
+
+    def neutral_values(self) -> NeutralValues:
+        return {**GenerationRequest.neutral_values(self), **CompletionPrompts.neutral_values(self)}
+
+    @model_validator(mode="after")
+    def _limit_choices(self) -> Self:
+        if self.n * len(self.prompt) > MAX_CHOICES:
+            message = f"{len(self.prompt):,} prompts with n={self.n} pass the limit of {MAX_CHOICES} choices"
+            raise BadRequestError(message, "prompt")
+        return self
+
+    def prompts(self) -> list[Prompt]:
+        return list(self.prompt)
+
+    @property
+    def token_limit(self) -> int:
+        return self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def echoes_prompt(self) -> bool:
+        return self.echo
+
+
+class ChatRequest(GenerationRequest, ChatPrompt):
+    top_logprobs: Alternatives = 0
+    logprobs: bool = False
+    # By default a chat has no limit of its own, and may run to the model's length.
+    max_tokens: TokenCount = _MAX_TOKENS
+    max_completion_tokens: TokenCount = _MAX_TOKENS
+
+    def neutral_values(self) -> NeutralValues:
+        return {
+            **GenerationRequest.neutral_values(self),
+            **ChatPrompt.neutral_values(self),
+            "echo": (False,),
+            "function_call": ("none", "auto"),
+            "functions": ([],),
+            "metadata": ({},),
+            "modalities": (["text"],),
+            "parallel_tool_calls": (True, False),
+            "service_tier": ("auto", "default"),
+            "store": (False,),
+            "tool_choice": ("none", "auto"),
+            "verbosity": ("medium",),
+        }
+
+    @model_validator(mode="after")
+    def _check_top_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
             raise BadRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        alternatives = None
-    limits = [body.take_count(name, 1, _MOST_TOKENS, _MOST_TOKENS) for name in ("max_tokens", "max_completion_tokens")]
-    order = _order(body, [messages], _sampling(body, min(limits), alternatives), is_chat=True)
-    body.refuse_the_rest(_NEUTRAL_IN_CHATS | {"best_of": (order.n, 1)})
-    return order
+        return self
 
+    def prompts(self) -> list[Prompt]:
+        return [self.chat()]
 
-def _order(body: Parameters, prompts: list[Prompt], sampling: Sampling, *, is_chat: bool) -> Order:
-    n = body.take_count("n", 1, MAX_CHOICES, 1)
-    if n * len(prompts) > MAX_CHOICES:
-        raise BadRequestError(f"{len(prompts):,} prompts with n={n} pass the limit of {MAX_CHOICES} choices", "prompt")
-    body.take("user", str)  # the caller's own label, which asks nothing of a server
-    options = Parameters(body.take("stream_options", dict, default={}), "stream_options")
-    order = Order(
-        is_chat=is_chat,
-        model=body.take("model", str, default=REQUIRED),
-        prompts=prompts,
-        n=n,
-        sampling=sampling,
-        cache_salt=body.take("cache_salt", str, default=""),
-        return_token_ids=body.take("return_token_ids", bool, default=False),
-        stream=body.take("stream", bool, default=False),
-        usage_at_end=options.take("include_usage", bool, default=False),
-        usage_in_each_chunk=options.take("continuous_usage_stats", bool, default=False),
-    )
-    options.refuse_the_rest({"include_obfuscation": (False,)})
-    return order
+    @property
+    def token_limit(self) -> int:
+        return min(self.max_tokens, self.max_completion_tokens)
 
-
-def _sampling(body: Parameters, max_tokens: int, alternatives: int | None) -> Sampling:
-    top_p = body.take("top_p", float, default=1)
-    top_k = max(0, body.take_count("top_k", -1, _MOST_TOKENS, 0))  # vLLM's clients turn it off with -1
-    seed = body.take_count("seed", -(2**63), 2**64 - 1)
-    return Sampling(
-        max_tokens=max_tokens,
-        min_tokens=body.take_count("min_tokens", 0, _MOST_TOKENS, 0),
-        temperature=body.take("temperature", float, default=1),
-        # Zero turns the engine's top_p off, but OpenAI's leaves only the likeliest token.
-        top_p=0 if top_p == 1 else top_p,
-        top_k=1 if top_p == 0 else top_k,
-        repetition_penalty=body.take("repetition_penalty", float, default=0),
-        presence_penalty=body.take("presence_penalty", float, default=0),
-        frequency_penalty=body.take("frequency_penalty", float, default=0),
-        seed=None if seed is None else seed % 2**64,
-        stop=body.take("stop", str, list) or (),
-        stop_token_ids=body.take("stop_token_ids", list, default=()),
-        ignore_eos=body.take("ignore_eos", bool, default=False),
-        logprobs=alternatives is not None,
-        top_logprobs=alternatives or 0,
-        logit_bias=_logit_bias(body.take("logit_bias", dict, default={})),
-    )
-
-
-def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:
-    for token, bias in biases.items():
-        if not re.fullmatch("[0-9]{1,10}", token) or type(bias) not in (int, float) or not -100 <= bias <= 100:
-            raise BadRequestError("logit_bias maps decimal token ids to numbers from -100 to 100", "logit_bias")
-    return {int(token): bias for token, bias in biases.items()}
-
-
-def _message(value: object, path: str) -> dict[str, str]:
-    fields = Parameters(value, path)
-    role, name = (
-        fields.take("role", str, default=REQUIRED),
-        check_text(f"{path}.name", fields.take("name", str, default="")),
-    )
-    content = fields.take("content", str, list)
-    fields.refuse_the_rest({"annotations": ([],), "tool_calls": ([],)})  # an answer of ours, sent back as it came
-    if content is None:
-        raise BadRequestError(f"{path}.content is required", f"{path}.content", code="missing_required_parameter")
-    if isinstance(content, list):
-        content = "\n".join(_text_part(part, f"{path}.content[{index}]") for index, part in enumerate(content))
-    # "developer" is OpenAI's newer word, which open models' templates do not know.
-    return {"role": "system" if role == "developer" else role, "content": content} | ({"name": name} if name else {})
-
-
-def _text_part(value: object, path: str) -> str:
-    fields = Parameters(value, path)
-    if (kind := fields.take("type", str, default=REQUIRED)) != "text":
-        raise BadRequestError(f"{path} is of type {kind!r:.80}; only text is supported", f"{path}.type")
-    text: str = fields.take("text", str, default=REQUIRED)
-    fields.refuse_the_rest()
-    return text
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None

@@ -100,9 +100,9 @@ def test_a_fault_is_logged_and_not_shown(server, monkeypatch, caplog):
     monkeypatch.undo()
 
 
-def test_listening_waits_for_neither_fastapi_nor_torch():
+def test_listening_waits_for_neither_pydantic_nor_torch():
     code = "from server.fronts import Fronts\nwith Fronts('localhost', 0, http_port=0): pass"
-    assert loaded_packages(code) & {"uvicorn", "fastapi", "pydantic", "torch"} == {"uvicorn"}
+    assert loaded_packages(code) & {"uvicorn", "pydantic", "torch"} == {"uvicorn"}
 
 
 def test_from_start_to_stop(api, server, caplog):

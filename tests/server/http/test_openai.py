@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerFast
 
 from lora_cache import InvalidArgumentError
 from lora_cache.models.tokenizer import Tokenizer
-from server.http import parameters
-from server.http.openai.logprobs import Spelling
+from server.http.body import MAX_REQUEST_BYTES
+from server.http.openai.spelling import Spelling
 from tests.server.http.clients import refusal, start_post, web_client
 from tests.support.serving import assert_drains, exactly, wait_for_requests, wait_until
 from tests.support.tiny import EOS, peft_greedy
@@ -115,6 +115,19 @@ def test_batches_and_n_keep_their_order_streamed_or_not(api):
     assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
 
 
+def test_plain_events_carry_the_whole_text_and_nothing_else_changes(api, server):
+    awkward = {token_of(server, character): 100 for character in 'a"\\\0\n'}
+    options = {"model": "tuned", "max_tokens": 200, "n": 2, "seed": 1, "logit_bias": awkward}
+    whole = api.chat.completions.create(messages=CHAT, **options)
+    events = list(api.chat.completions.create(messages=CHAT, stream=True, **options))
+    assert len({(event.id, event.object, event.model) for event in events}) == 1
+    for choice in whole.choices:
+        pieces = [piece for event in events for piece in event.choices if piece.index == choice.index]
+        assert "".join(piece.delta.content for piece in pieces) == choice.message.content
+        assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * (len(pieces) - 1)
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+
+
 def test_usage_counts_cached_tokens_within_a_salt(api):
     def cached(salt):
         return complete(api, "y" * 100, extra={"cache_salt": salt}).usage.prompt_tokens_details.cached_tokens
@@ -193,7 +206,11 @@ def test_nulls_and_defaults_of_what_is_not_supported_are_fine(api):
 @pytest.mark.parametrize(
     ("call", "sent", "param"),
     [
-        (complete, {"echo": True}, "echo"),
+        (chat, {"echo": True}, "echo"),
+        (complete, {"echo": 1}, "echo"),
+        (complete, {"prompt_logprobs": -1}, "prompt_logprobs"),
+        (chat, {"prompt_logprobs": 21}, "prompt_logprobs"),
+        (complete, {"max_tokens": 0, "min_tokens": 1}, "min_tokens"),
         (complete, {"best_of": 3}, "best_of"),
         (complete, {"suffix": "x"}, "suffix"),
         (complete, {"min_p": 0.1}, "min_p"),
@@ -202,7 +219,7 @@ def test_nulls_and_defaults_of_what_is_not_supported_are_fine(api):
         (complete, {"stream_options": {"more": True}}, "stream_options.more"),
         (complete, {"model": None}, "model"),
         (complete, {"model": 7}, "model"),
-        (complete, {"max_tokens": 0}, "max_tokens"),
+        (complete, {"max_tokens": -1}, "max_tokens"),
         (complete, {"max_tokens": True}, "max_tokens"),
         (complete, {"temperature": "1"}, "temperature"),
         (complete, {"temperature": 10**400}, "temperature"),
@@ -261,10 +278,10 @@ def test_bodies_are_bounded(server, monkeypatch):
     with start_post(server, "/v1/completions", b"", length=10**12) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
     with web_client(server) as web:
-        unannounced = (b" " * 2**20 for _ in range(parameters.MAX_REQUEST_BYTES // 2**20 + 1))
+        unannounced = (b" " * 2**20 for _ in range(MAX_REQUEST_BYTES // 2**20 + 1))
         assert refusal(web.post("/v1/completions", content=unannounced))[0] == 413
         assert refusal(web.post("/v1/completions", content=b"[" + b"[]," * 10**6))[0] == 413
-    monkeypatch.setattr(parameters, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr("server.http.body.BODY_SECONDS", 0.05)
     with start_post(server, "/v1/completions", b"{", length=100) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
@@ -279,7 +296,7 @@ def test_an_unknown_model_is_never_the_base_model(api, server, model, stream):
 
 
 def test_models(api, server, base, adapter_folders, monkeypatch):
-    monkeypatch.setattr("server.http.app.MAX_PAGE_SIZE", 2)
+    monkeypatch.setattr("server.http.openai.routes.MAX_PAGE_SIZE", 2)
     for task_id, name in ((2**64 - 1, ""), (8, "team/ü #1"), (9, "")):
         server.client.upload_adapter(adapter_folders[1], lora_task_id=task_id, name=name)
     with pytest.raises(InvalidArgumentError, match="names the base model"):

@@ -131,7 +131,14 @@ def test_openai_and_the_command_line(ray, client):
     with pytest.raises(openai.NotFoundError):
         api.completions.create(model="none", prompt="Hi")
     assert refusal(web.post("/v1/completions", content="{"))[0] == 400
-    assert refusal(web.post("/v1/completions", json={"model": "a/b c", "prompt": "Hi", "echo": True}))[0] == 400
+    assert refusal(web.post("/v1/completions", json={"model": "a/b c", "prompt": "Hi", "suffix": "!"}))[0] == 400
+    assert refusal(web.post("/v1/completions", json={"model": 7, "prompt": "Hi"}))[0] == 400
+    scored = api.completions.create(**asked | {"echo": True}).choices[0].logprobs.token_logprobs
+    assert scored[len(GIVEN.prompt) :] == pytest.approx(GIVEN.adapters[str(FIRST)][1], abs=1e-3)
+    user = web_client(ray, API_KEY)
+    tokens = user.post("/tokenize", json={"model": "a/b c", "prompt": "Hi"}).json()["tokens"]
+    assert user.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "Hi"}
+    assert refusal(web_client(ray).post("/tokenize", json={"prompt": "Hi"}))[0] == 401
     assert refusal(web.get("/status"))[0] == 404
     assert "a/b c" in subprocess.check_output([*COMMAND, "adapters", "list", "--server", ray.address], text=True)
     assert web.delete("/v1/adapters/a%2Fb c").json()["deleted"]

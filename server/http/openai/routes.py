@@ -1,0 +1,63 @@
+"""The routes of OpenAI's API: completions, chats and the list of models."""
+
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from lora_cache.messages import Adapter
+from lora_cache.wire import MAX_PAGE_SIZE
+from server.context import ServerContext
+from server.http.body import parse_json, read_body
+from server.http.names import find_adapter, model_name_of
+from server.http.openai.answers import Answer
+from server.http.openai.choices import ChatChoice, Choice, CompletionChoice
+from server.http.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
+from server.http.openai.spelling import Spelling
+from server.http.replies import json_reply
+
+
+class OpenAiRoutes:
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+        self._bases = {model.name: model for model in context.engine.models}
+        self._spellings = {name: Spelling(model.tokenizer) for name, model in self._bases.items()}
+        self._started_at = int(time.time())
+
+    async def complete(self, request: Request) -> Answer:
+        return await self._answer(request, CompletionRequest, CompletionChoice)
+
+    async def chat(self, request: Request) -> Answer:
+        return await self._answer(request, ChatRequest, ChatChoice)
+
+    async def _answer(self, request: Request, kind: type[GenerationRequest], choice_kind: type[Choice]) -> Answer:
+        body = await read_body(request)
+        return Answer(self._context, kind.parse(parse_json(body)), len(body), choice_kind, self._spellings)
+
+    async def list_models(self, request: Request) -> Response:
+        context, models, after = self._context, list(map(self._describe_base, self._bases)), None
+        # The adapters are fetched in pages, because no step runs while the engine's thread lists them.
+        while page := await context.run_adapter_call(context.engine.list_adapters, after=after, limit=MAX_PAGE_SIZE):
+            models += map(self._describe_adapter, page)
+            after = page[-1].lora_task_id
+        return json_reply({"object": "list", "data": models})
+
+    async def get_model(self, request: Request) -> Response:
+        if (name := request.path_params["name"]) in self._bases:
+            return json_reply(self._describe_base(name))
+        return json_reply(self._describe_adapter(await find_adapter(self._context, name)))
+
+    def _describe_base(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "lora-cache",
+            "parent": None,
+            "max_model_len": self._bases[name].stats.max_model_len,
+        }
+
+    def _describe_adapter(self, adapter: Adapter) -> dict[str, Any]:
+        name = model_name_of(self._context.engine, adapter)
+        return self._describe_base(adapter.model) | {"id": name, "parent": adapter.model}

@@ -1,0 +1,77 @@
+"""Shows single tokens as text, and finds where each token starts in a text."""
+
+import codecs
+import functools
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from lora_cache.models.tokenizer import Tokenizer
+
+# A byte-level vocabulary writes each unprintable byte as a character from U+0100 up, and the others as themselves.
+_UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_STAND_INS = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
+
+
+class Token(NamedTuple):
+    text: str
+    utf8: bytes
+    is_special: bool
+
+
+class Spelling:
+    """Tells how each token of one tokenizer reads in the middle of a text."""
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self.tokenizer = tokenizer
+        self.token = functools.lru_cache(1 << 15)(self._token)
+
+    def _token(self, token_id: int) -> Token:
+        # The token is decoded after a copy of itself, because a decoder may drop the space at the start of a text.
+        once, twice = (self.tokenizer.decode([token_id] * count, skip_special_tokens=False) for count in (1, 2))
+        text = twice[len(once) :]
+        if "\N{REPLACEMENT CHARACTER}" not in once:
+            return Token(text, text.encode(), is_special=not self.tokenizer.decode([token_id] * 2))
+        piece = self.tokenizer.piece(token_id)
+        if one_byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            utf8 = bytes.fromhex(one_byte[1])
+        elif max(latin := piece.translate(_STAND_INS)) <= "\xff":
+            utf8 = latin.encode("latin-1")
+        else:
+            return Token(text, text.encode(), is_special=False)
+        # The token is only part of a character. OpenAI spells out such a token's bytes, so that no two look alike.
+        return Token("bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8), utf8, is_special=False)
+
+
+class TextCursor:
+    """Counts the characters of a text while its tokens' bytes arrive."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._characters = start
+
+    def advance(self, utf8: bytes) -> int:
+        """Moves past a token's bytes, and returns the offset of the character in which they start."""
+        offset = self._characters
+        self._characters += len(self._decoder.decode(utf8))
+        return offset
+
+
+def offsets_in_text(tokenizer: "Tokenizer", text: str) -> list[int]:
+    """Returns where each token of a prompt starts in the text that was sent, which tokenising may have normalised."""
+    offsets, covered = [], 0
+    for start, end in tokenizer.spans(text):
+        # A span may leave out its token's leading space, so a token starts no later than where the last one ended.
+        # A token that the tokenizer added, such as BOS, has the span (0, 0).
+        offsets.append(min(start, covered) if end else covered)
+        covered = max(covered, end)
+    return offsets
+
+
+def offsets_in_decoded(spelling: Spelling, token_ids: Sequence[int]) -> list[int]:
+    """Returns where each token starts in the text that the ids decode to, special tokens included."""
+    first = spelling.tokenizer.decode(token_ids[:1], skip_special_tokens=False)
+    drops_first_space = spelling.token(token_ids[0]).text == " " + first
+    cursor = TextCursor(-1 if drops_first_space else 0)
+    return [max(0, cursor.advance(spelling.token(token_id).utf8)) for token_id in token_ids]

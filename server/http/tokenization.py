@@ -1,0 +1,128 @@
+"""The routes /tokenize and /detokenize, with the requests and replies that vLLM gives them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from lora_cache.engine.prompts import MAX_PROMPT_BYTES_PER_TOKEN
+from lora_cache.errors import InvalidArgumentError
+from lora_cache.units import MIB
+from lora_cache.validation import check_text, check_token_ids
+from server.context import ServerContext
+from server.http.body import parse_json, read_body
+from server.http.names import find_adapter, is_base_model
+from server.http.openai.messages import ChatPrompt
+from server.http.parameters import Parameters
+from server.http.replies import BadRequestError, json_reply
+
+if TYPE_CHECKING:
+    from lora_cache.engine.model import ServedModel
+
+
+class _TokenizeRequest(Parameters):
+    model: str | None = None
+    return_token_strs: bool = False
+
+    def token_ids(self, model: "ServedModel") -> list[int]:
+        raise NotImplementedError
+
+
+class _TokenizeTextRequest(_TokenizeRequest):
+    prompt: str
+    add_special_tokens: bool = True
+
+    def token_ids(self, model: "ServedModel") -> list[int]:
+        _check_size(model, "prompt", _size_bytes("prompt", self.prompt), "bytes")
+        return model.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
+
+
+class _TokenizeChatRequest(_TokenizeRequest, ChatPrompt):
+    def token_ids(self, model: "ServedModel") -> list[int]:
+        if len(self.messages) > (most := model.stats.max_model_len):
+            raise BadRequestError(f"there are {len(self.messages):,} messages; the limit is {most:,}", "messages")
+        chat = self.chat()
+        size_bytes = sum(_size_bytes("messages", text) for message in chat for text in message.values())
+        _check_size(model, "messages", size_bytes, "bytes")
+        return model.tokenizer.encode_chat(chat)
+
+
+class _DetokenizeRequest(Parameters):
+    model: str | None = None
+    tokens: list[Any]  # The ids are checked later, against the model's vocabulary.
+
+
+_Body = TypeVar("_Body", _TokenizeRequest, _DetokenizeRequest)
+
+
+class TokenizerRoutes:
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._answer(request, _parse_tokenize_request, _tokenize)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._answer(request, _DetokenizeRequest.parse, _detokenize)
+
+    async def _answer(
+        self, request: Request, parse: Callable[[object], _Body], reply: Callable[[_Body, "ServedModel"], Response]
+    ) -> Response:
+        """Parses and answers a request, both off the event loop."""
+        content, run = await read_body(request), self._context.run_tokenizer_call
+        body = await run(lambda: parse(parse_json(content)))
+        model = await self._find_model(body.model)
+        return await run(lambda: reply(body, model))
+
+    async def _find_model(self, name: str | None) -> "ServedModel":
+        """Returns the base model of this name, the base of the adapter of this name, or by default the first."""
+        engine = self._context.engine
+        if name is not None and not is_base_model(engine, name):
+            name = (await find_adapter(self._context, name)).model
+        return engine.find_model(name or "")
+
+
+def _parse_tokenize_request(values: object) -> _TokenizeRequest:
+    is_chat = isinstance(values, dict) and values.get("messages") is not None
+    return (_TokenizeChatRequest if is_chat else _TokenizeTextRequest).parse(values)
+
+
+def _tokenize(body: _TokenizeRequest, model: "ServedModel") -> Response:
+    token_ids = body.token_ids(model)
+    return json_reply(
+        {
+            "count": len(token_ids),
+            "max_model_len": model.stats.max_model_len,
+            "tokens": token_ids,
+            "token_strs": [model.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None,
+        }
+    )
+
+
+def _detokenize(body: _DetokenizeRequest, model: "ServedModel") -> Response:
+    _check_size(model, "tokens", len(body.tokens), "ids")
+    with _blaming("tokens"):
+        token_ids = check_token_ids("tokens", body.tokens, model.checkpoint.spec.vocab_size)
+    return json_reply({"prompt": model.tokenizer.decode(token_ids, skip_special_tokens=False)})
+
+
+def _size_bytes(param: str, text: str) -> int:
+    with _blaming(param):
+        return len(check_text(param, text).encode())
+
+
+def _check_size(model: "ServedModel", param: str, size: int, unit: str) -> None:
+    """Refuses a huge input. The limit is well above the model's length, as clients ask in order to see what fits."""
+    if size > (limit := max(MIB, MAX_PROMPT_BYTES_PER_TOKEN * model.stats.max_model_len)):
+        raise BadRequestError(f"there are {size:,} {unit} in {param}; the limit is {limit:,}", param)
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    """Adds the parameter's name to a refusal from one of the engine's checks."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise BadRequestError(str(error), param) from None
