@@ -25,6 +25,7 @@ def ask(client: Client) -> None:
 with Client(arguments.server) as client:
     try:
         ask(client)
-    except NotFoundError:  # never uploaded, or evicted since: without --adapter-store the server is a cache
+    # The adapter was never uploaded, or it was evicted from a server that has no --adapter-store.
+    except NotFoundError:
         client.upload_adapter(arguments.adapter, lora_task_id=arguments.task_id)
         ask(client)

@@ -1,4 +1,4 @@
-"""Between the dataclasses of `messages` and their gRPC messages. The server and the clients share this."""
+"""Converts between the dataclasses of `messages` and their gRPC messages, for both the server and the clients."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from lora_cache.messages import (
 )
 from lora_cache.v1 import lora_cache_pb2 as pb
 
-MAX_REQUEST_BYTES = 32 << 20  # for one message; an upload is many
+MAX_REQUEST_BYTES = 32 << 20  # This limits one message. An upload consists of many.
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 MAX_TASK_ID = 2**64 - 1
@@ -41,7 +41,7 @@ _T = TypeVar("_T")
 
 @contextmanager
 def encoding(argument: str) -> Iterator[None]:
-    """Names the argument that protobuf refuses: a negative count, say, or text where a number belongs."""
+    """Turns protobuf's refusal of a value, such as a negative count, into an error that names the argument."""
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:
@@ -59,7 +59,7 @@ def task_id(value: object) -> int:
 
 
 def _decode(kind: type[_T], message: Any, **converted: Any) -> _T:
-    """The dataclass with the message's fields of the same names, but for those given."""
+    """Builds a dataclass from the message's fields of the same names. Values in `converted` take their place."""
     names = (field.name for field in fields(kind))  # type: ignore[arg-type]
     return kind(**{name: converted[name] if name in converted else getattr(message, name) for name in names})
 
@@ -136,7 +136,7 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
 
 
 def encode_completion(completion: Completion) -> pb.GenerateResponse:
-    """This runs for every token of a stream, so it touches only the fields that hold something."""
+    """Encodes an answer or a delta. It runs for every token of a stream, so it skips the fields that are empty."""
     response = pb.GenerateResponse(
         text=completion.text, token_ids=completion.token_ids, adapter_digest=completion.adapter_digest
     )

@@ -1,1 +1,1 @@
-"""Thin fronts that translate and call the engine."""
+"""The network fronts and the command line. A front translates one protocol into calls on the engine."""

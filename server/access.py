@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Checks the key of each call."""
 
 import hashlib
 import hmac
@@ -10,13 +10,15 @@ __all__ = ["Access", "Tls"]
 
 
 class Access:
-    """The admin key does everything. The API key does everything but change adapters, and alone, that too.
+    """Decides what each key may do.
 
-    Without an API key, only changes need a key.
+    The admin key may do everything. The API key may infer, and it may also change adapters if there is no admin key. If
+    there is no API key, only changes need a key.
     """
 
     def __init__(self, api_key: str | None = None, admin_key: str | None = None) -> None:
-        # Only digests are kept: they are of one length, so a comparison's time says nothing of a key's.
+        # Only the keys' digests are kept. They all have one length, so timing a comparison cannot reveal a key's
+        # length.
         self._api = None if api_key is None else _digest(check_key("--api-key", api_key))
         self._admin = self._api if admin_key is None else _digest(check_key("--admin-key", admin_key))
 
@@ -24,7 +26,7 @@ class Access:
         return (self._admin if admin else self._api) is not None
 
     def check(self, authorization: str | None, *, admin: bool) -> None:
-        """Takes the value of the `authorization` header. `admin` is for whatever changes adapters."""
+        """Raises unless the `authorization` header allows the call. Set `admin` for a call that changes adapters."""
         if not self.needs_key(admin=admin):
             return
         scheme, _, key = (authorization or "").strip().partition(" ")

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments in ([], ["adapters"]):
         arguments.append("--help")
-    # gRPC would write a line of its own, past our log, for each failed TLS handshake: any stranger can cause those.
+    # By default gRPC writes a line outside our log for each failed TLS handshake, and any stranger can cause those.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     command = typer.main.get_command(app)
     _add_variables(command)

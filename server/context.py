@@ -1,4 +1,4 @@
-"""What the fronts of one server share: its engine, its keys, and its limits on uploads."""
+"""The state that the fronts of one server share: its engine, its keys, its threads and its limit on uploads."""
 
 import asyncio
 import functools
@@ -24,13 +24,13 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 MAX_CONCURRENT_UPLOADS = 256
-# Up to here, tokenising on the event loop costs less than the trip to another thread.
+# For a request up to this size, tokenising on the event loop costs less than the trip to another thread.
 _INLINE_REQUEST_BYTES = 2048
-_UPLOAD_THREADS = 2  # uploads have their own, so that a crowd of them holds up no other call
+_UPLOAD_THREADS = 2  # Uploads have their own threads, so that a crowd of them holds up no other call.
 
 
 class Relay(Protocol):
-    """What answers in place of an engine, at the front of a Ray deployment."""
+    """Answers calls in place of an engine, at the front of a Ray deployment."""
 
     @property
     def ready(self) -> bool: ...
@@ -41,7 +41,7 @@ class Relay(Protocol):
 
 
 class ServerContext:
-    """Belongs to the fronts' event loop."""
+    """Admits calls, and runs their slow work in threads. Its coroutines must run on the fronts' event loop."""
 
     def __init__(self, access: Access | None = None, adapter_root: Path | None = None) -> None:
         self.access = access or Access()
@@ -74,7 +74,7 @@ class ServerContext:
 
     @contextmanager
     def admitted(self, authorization: str | None, *, admin: bool) -> Iterator[None]:
-        """The way in for every call but health checks. A draining server waits for those that are inside."""
+        """Checks a call's key, and counts it as under way so that a drain waits for it. Health checks skip this."""
         self.access.check(authorization, admin=admin)
         if self.draining:
             raise UnavailableError("the server is shutting down")
@@ -96,7 +96,10 @@ class ServerContext:
             raise
 
     async def run_adapter_call(self, method: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        """For the engine's methods that wait for a change of adapters. They must not use up the requests' threads."""
+        """Runs an engine method that may have to wait for a change of adapters.
+
+        These calls take turns on one thread, so that they cannot use up the threads that submit requests.
+        """
         call = functools.partial(method, *arguments, **keywords)
         return await asyncio.get_running_loop().run_in_executor(self._adapter_thread, call)
 
@@ -118,7 +121,7 @@ class ServerContext:
             return await asyncio.get_running_loop().run_in_executor(self._upload_threads, upload)
 
     def close(self) -> None:
-        """Waits for the changes that the engine has been handed."""
+        """Stops the threads, once the work that they have been handed is done."""
         self._adapter_thread.shutdown()
         self._upload_threads.shutdown()
         self._tokenizer_thread.shutdown()
@@ -135,6 +138,6 @@ class ServerContext:
 
 
 def cancel_orphan(submitting: "asyncio.Future[Generation]") -> None:
-    """For a request whose caller left while a thread was submitting it."""
+    """Cancels a request whose caller left while a thread was submitting it."""
     if not submitting.cancelled() and submitting.exception() is None:
         submitting.result().cancel()

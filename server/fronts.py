@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from lora_cache import Engine
     from server.http.front import HttpFront
 
-_FLUSH_SECONDS = 1.0  # for answers that are complete but still on their way out
+_FLUSH_SECONDS = 1.0  # This is how long complete answers may take to be sent when the server stops.
 
 
 class Fronts:
-    """Listens from the start, so that a port in use is an error before any weights load.
+    """Runs the gRPC front and, if there is an `http_port`, the HTTP front.
 
-    Calls get UNAVAILABLE until `serve` hands over the engine. Without `http_port` there is only gRPC.
+    Both listen from the start, so that a port in use is an error before any weights load. Calls get UNAVAILABLE until
+    `serve` hands over the engine.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Fronts:
         self._ports = {"--port": port}
         self._http: HttpFront | None = None
         if http_port is not None:
-            from server.http import front  # slow to import
+            from server.http import front  # Uvicorn is slow to import.
 
             self._http = front.HttpFront(self.context, self._host, http_port, tls)
             self._ports["--http-port"] = http_port
@@ -54,7 +55,7 @@ class Fronts:
 
     @property
     def address(self) -> str:
-        """gRPC's HOST:PORT, with the port that was picked if 0 was asked for."""
+        """The gRPC front's HOST:PORT. If port 0 was asked for, it has the port that was picked."""
         return join_address(self._host, self._grpc.port)
 
     @property
@@ -82,7 +83,7 @@ class Fronts:
         self._run(self._grpc.set_health(serving=self.context.serving))
 
     def drain(self, grace_seconds: float) -> int:
-        """Refuses new calls, and waits for the others. Health checks are still answered. Returns how many are left."""
+        """Refuses new calls, waits for those under way, and returns how many are left. Health checks still work."""
         deadline = time.monotonic() + grace_seconds
         self.context.draining = True
         self.report_health()
@@ -91,7 +92,7 @@ class Fronts:
         return self.context.calls
 
     def __exit__(self, *exception: object) -> None:
-        """Calls under way end with UNAVAILABLE."""
+        """Stops the fronts. Any calls still under way end with UNAVAILABLE."""
         self._run(self._stop())
         self._stop_loop()
 
@@ -123,7 +124,7 @@ class Fronts:
 
 
 def is_only_loopback(host: str) -> bool:
-    """By what the name resolves to, not by how it is spelt."""
+    """Tells whether every address that the host's name resolves to is a loopback address."""
     return all(ipaddress.ip_address(found[-1][0]).is_loopback for found in _resolve(host.strip("[]"), 0))
 
 
@@ -135,7 +136,10 @@ def _resolve(host: str, port: int) -> list[tuple[Any, ...]]:
 
 
 def _check_free(host: str, port: int, flag: str) -> None:
-    """gRPC would not say why it cannot listen, and is content with any one of a name's addresses."""
+    """Raises if the port cannot be used.
+
+    gRPC would not say why it cannot listen, and it reports success if it can bind any one of a name's addresses.
+    """
     failures, address = [_try_to_bind(found) for found in _resolve(host, port)], join_address(host, port)
     if any(failure and failure.errno == errno.EADDRINUSE for failure in failures):
         raise InvalidArgumentError(f"{address} is already in use: stop what listens there, or change {flag}")

@@ -1,4 +1,4 @@
-"""The log on standard error, as text or as JSON. A record's `fields` follow its message."""
+"""Writes the log to standard error, as text or as JSON. A record's `fields` follow its message."""
 
 import contextlib
 import json
@@ -14,7 +14,8 @@ from datetime import UTC, datetime
 from server.terminal import printable
 
 MAX_UNWRITTEN_RECORDS = 20_000
-_WRITE_INTERVAL_SECONDS = 0.1  # a writer woken for each record would take the GIL from the engine each time
+# Records are written in batches, because waking the writer takes the GIL from the engine.
+_WRITE_INTERVAL_SECONDS = 0.1
 _LAST_WRITE_SECONDS = 2
 
 
@@ -46,10 +47,10 @@ class _JsonFormatter(logging.Formatter):
 
 
 def log_to_stderr(level: int | str, *, as_json: bool = False) -> None:
-    """Our own records from `level` up, and the warnings of the libraries that we use."""
+    """Logs our own records from `level` up, and the warnings of the libraries that we use."""
     from huggingface_hub.utils.logging import get_logger
 
-    get_logger().handlers.clear()  # or its warnings would be written twice
+    get_logger().handlers.clear()  # Otherwise the hub's warnings would be written twice.
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
     logging.root.handlers = [handler]
@@ -83,7 +84,8 @@ class _Backlog(logging.Handler):
             message = f"{dropped} log records were dropped: standard error is read too slowly"
             records.append(logging.LogRecord("lora_cache", logging.WARNING, "", 0, message, None, None))
         data = memoryview("".join(map(self._line, records)).encode())
-        # Not through sys.stderr: a thread that is stuck while holding its lock would abort the exit.
+        # This bypasses sys.stderr, because a thread that is stuck while holding that stream's lock would abort the
+        # exit.
         with contextlib.suppress(OSError):
             while data:
                 data = data[os.write(descriptor, data) :]
@@ -91,13 +93,13 @@ class _Backlog(logging.Handler):
     def _line(self, record: logging.LogRecord) -> str:
         try:
             return self.format(record) + "\n"
-        except Exception:  # a library's message and its arguments may not agree
+        except Exception:  # A library's message and its arguments may not agree.
             return ""
 
 
 @contextlib.contextmanager
 def logging_in_background() -> Iterator[None]:
-    """Inside, logging only appends to a bounded list, so a full pipe or a slow disk stops nobody."""
+    """Moves the writing of the log to a thread, so that a full pipe or a slow disk stops nobody."""
     (direct,), backlog = logging.root.handlers, _Backlog()
     backlog.setFormatter(direct.formatter)
     writer = threading.Thread(target=backlog.write_until_the_end, args=[sys.stderr.fileno()], daemon=True)

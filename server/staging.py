@@ -1,4 +1,4 @@
-"""Receiving an upload: it goes to a temporary file, outside the tiers, and only a whole file reaches the engine."""
+"""Receives an upload into a temporary file, outside the tiers. Only a whole file reaches the engine."""
 
 import asyncio
 import contextlib
@@ -21,18 +21,18 @@ from lora_cache.units import MIB, format_exact
 if TYPE_CHECKING:
     from lora_cache import Engine
 
-STALL_SECONDS = 60.0  # for each MiB, so that a trickle cannot hold an upload's place for ever
-_WRITE_BYTES = MIB  # smaller chunks are gathered, because each write is a trip to another thread
+STALL_SECONDS = 60.0  # Each MiB must arrive within this time, so that a trickle cannot hold an upload's place for ever.
+_WRITE_BYTES = MIB  # Smaller chunks are gathered, because each write is a trip to another thread.
 _WIDEST_VALUE_BYTES = 8
 _LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000
-_OPEN_FILES = "/proc/self/fd"  # where a file without a name can still be opened
+_OPEN_FILES = "/proc/self/fd"  # A file that has no name can still be opened through this folder.
 
 
 @dataclass(frozen=True, kw_only=True)
 class UploadHeader:
     config: bytes
     weights_bytes: int
-    size_is_exact: bool = True  # if not, `weights_bytes` is only an upper bound
+    size_is_exact: bool = True  # If this is false, `weights_bytes` is only an upper bound.
     lora_task_id: int | None
     name: str
     replace: bool
@@ -41,7 +41,7 @@ class UploadHeader:
 
 @contextlib.asynccontextmanager
 async def stall_limit() -> AsyncIterator[Callable[[], None]]:
-    """Gives a function to call on progress, which starts the time again."""
+    """Ends an upload that stalls. It yields a function to call on progress, which restarts the timer."""
     try:
         async with asyncio.timeout(STALL_SECONDS) as limit:
             yield lambda: limit.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
@@ -52,7 +52,7 @@ async def stall_limit() -> AsyncIterator[Callable[[], None]]:
 async def receive_upload(
     engine: "Engine", header: UploadHeader, chunks: AsyncIterator[bytes], threads: Executor
 ) -> Adapter:
-    """Holds about two chunks in memory, and leaves no file behind, however it ends."""
+    """Stages and installs an upload. It holds about two chunks in memory, and never leaves a file behind."""
     try:
         staged = await asyncio.to_thread(_admit, engine, header)
     except OSError as error:
@@ -63,18 +63,18 @@ async def receive_upload(
     except BaseException:
         await asyncio.shield(asyncio.to_thread(_discard, staged))
         raise
-    # From here the thread owns the file: a caller who leaves must not have it removed under the engine.
+    # From here on the thread owns the file. A caller who leaves must not have it removed while the engine reads it.
     installing = asyncio.get_running_loop().run_in_executor(threads, _install, engine, header, staged)
     try:
         return await asyncio.shield(installing)
     except asyncio.CancelledError:
         with contextlib.suppress(Exception):
-            await asyncio.shield(installing)  # it counts against the limit on uploads until its file is gone
+            await asyncio.shield(installing)  # The upload counts against the limit until its file is gone.
         raise
 
 
 def _admit(engine: "Engine", header: UploadHeader) -> IO[bytes]:
-    """Refuses what could never work before the client has sent it all, or else opens the file to stage it in."""
+    """Opens the file to stage an upload in. An upload that could never work is refused now, before it is all sent."""
     check_name(header.name)
     model = engine.find_model(header.model)
     if (config := parse_config(header.config)).values != TENSORRT_CONFIG:
@@ -94,14 +94,14 @@ def _admit(engine: "Engine", header: UploadHeader) -> IO[bytes]:
             f"the upload takes {format_exact(header.weights_bytes)}, "
             f"but the server's temporary folder (TMPDIR) has {format_exact(free_bytes)} free"
         )
-    # Without a name, not even a killed server leaves it behind.
+    # A file that has no name is not left behind even if the server is killed.
     return tempfile.TemporaryFile() if os.path.isdir(_OPEN_FILES) else tempfile.NamedTemporaryFile()
 
 
 async def _copy(
     chunks: AsyncIterator[bytes], header: UploadHeader, file: IO[bytes], on_progress: Callable[[], None]
 ) -> None:
-    """One write runs in a thread while the next chunks arrive."""
+    """Copies the chunks to the file. Each write runs in a thread while the next chunks arrive."""
     loop, expected_bytes = asyncio.get_running_loop(), header.weights_bytes
     writing = loop.create_future()
     writing.set_result(None)
@@ -156,5 +156,5 @@ def _install(engine: "Engine", header: UploadHeader, staged: IO[bytes]) -> Adapt
 
 
 def _discard(staged: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, closing fails as the write did, yet removes the file
+    with contextlib.suppress(OSError):  # On a full disk, closing fails as the write did, but it still removes the file.
         staged.close()

@@ -1,4 +1,4 @@
-"""Talking to a server from asyncio."""
+"""The client for asyncio programs."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -21,7 +21,11 @@ from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
 
 @contextmanager
 def _awaiting(target: Target) -> Iterator[None]:
-    """grpc.aio raises CancelledError for a cancelled call, even into a task that nobody has cancelled."""
+    """Translates the errors of an awaited call.
+
+    For a cancelled call, grpc.aio raises CancelledError even in a task that nobody has cancelled. That case becomes
+    RequestCancelledError.
+    """
     try:
         with target.calling():
             yield
@@ -60,7 +64,7 @@ class AsyncRemoteGeneration:
 
 
 class AsyncClient:
-    """The methods of `Client`, to await. It belongs to the event loop of its first call."""
+    """A `Client` whose methods are awaited. It belongs to the event loop of its first call."""
 
     def __init__(self, address: str = "127.0.0.1:50051", *, api_key: str | None = None, tls: Tls | None = None) -> None:
         self._target = Target(address, api_key, tls)
@@ -127,8 +131,8 @@ class AsyncClient:
         replace: bool = False,
         model: str = "",
     ) -> Adapter:
-        # Through a blocking client: when a server refuses in mid-stream, grpc.aio may replace its status with
-        # "Internal error from Core". Leaving the block cancels the upload.
+        # Uploads go through a blocking client. When a server refuses in mid-stream, grpc.aio may replace the status
+        # with "Internal error from Core". Leaving the block cancels the upload.
         with self._target.calling(), self._blocking_client() as client:
             return await asyncio.to_thread(
                 client.upload_adapter, source, lora_task_id=lora_task_id, name=name, replace=replace, model=model

@@ -1,4 +1,4 @@
-"""Talking to a server from ordinary, blocking code."""
+"""The client for ordinary, blocking programs."""
 
 from collections.abc import Generator, Iterator
 from typing import Any, Self
@@ -42,7 +42,7 @@ class RemoteGeneration:
 
 
 class Client:
-    """The methods of `Engine`, on the server at "HOST:PORT". Any number of threads may share one."""
+    """Offers the methods of `Engine` for the server at "HOST:PORT". Any number of threads may share one client."""
 
     def __init__(self, address: str = "127.0.0.1:50051", *, api_key: str | None = None, tls: Tls | None = None) -> None:
         self._target = Target(address, api_key, tls)
@@ -75,7 +75,7 @@ class Client:
         cache_salt: str = "",
         timeout: float | None = None,
     ) -> Completion:
-        """The whole answer. Without `lora_task_id`, it is the base model's."""
+        """Returns the whole answer. Without `lora_task_id`, the base model answers."""
         request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt)
         return wire.decode_completion(self._call(self._stub.Generate, request, deadline_seconds(timeout)))
 
@@ -89,7 +89,7 @@ class Client:
         cache_salt: str = "",
         timeout: float | None = None,
     ) -> Generator[Completion, None, None]:
-        """The answer, piece by piece."""
+        """Yields the answer piece by piece. The request starts at the first read, and leaving the loop cancels it."""
         yield from self.submit(
             prompt, lora_task_id=lora_task_id, sampling=sampling, model=model, cache_salt=cache_salt, timeout=timeout
         )
@@ -103,7 +103,7 @@ class Client:
         replace: bool = False,
         model: str = "",
     ) -> Adapter:
-        """Reads the source here and sends it. Without `lora_task_id`, the server picks an unused one."""
+        """Reads an adapter on this machine and sends it. Without `lora_task_id`, the server picks an unused id."""
         with open_upload(source, lora_task_id, name, replace, model) as messages:
             return wire.decode_adapter(self._call(self._stub.UploadAdapter, messages))
 
@@ -112,14 +112,14 @@ class Client:
         return wire.decode_adapter(self._call(self._stub.GetAdapter, request))
 
     def list_adapters(self, *, after: int | None = None, limit: int | None = None) -> list[Adapter]:
-        """By task id, starting after `after`."""
+        """Returns the adapters in order of task id, starting after the id `after`."""
         listing = Listing(after, limit)
         while (request := listing.next_request()) is not None:
             listing.add(self._call(self._stub.ListAdapters, request))
         return listing.adapters
 
     def delete_adapter(self, lora_task_id: int) -> None:
-        """Requests already accepted finish on the adapter."""
+        """Deletes an adapter. Requests that the server has already accepted still finish on it."""
         self._call(self._stub.DeleteAdapter, pb.DeleteAdapterRequest(lora_task_id=wire.task_id(lora_task_id)))
 
     def pin_adapter(self, lora_task_id: int, tier: Tier = Tier.DEVICE) -> Adapter:
@@ -134,7 +134,7 @@ class Client:
         return wire.decode_stats(self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest()))
 
     def close(self) -> None:
-        """Cancels this client's requests."""
+        """Closes the connection, which cancels this client's requests."""
         self._target.closed = True
         self._channel.close()
 

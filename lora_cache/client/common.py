@@ -1,4 +1,4 @@
-"""What `Client` and `AsyncClient` share: everything but the waiting."""
+"""The code that `Client` and `AsyncClient` share, which is everything that does not wait."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _ERRORS = {kind.status: kind for kind in LoraCacheError.__subclasses__()} | {Lor
 
 
 class Target:
-    """A server's address: how to connect to it, and how to word what goes wrong with it."""
+    """A server's address and credentials. It opens channels to the server, and translates the errors of calls."""
 
     def __init__(self, address: str, api_key: str | None, tls: Tls | None) -> None:
         parts = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", str(address))
@@ -37,21 +37,21 @@ class Target:
         self.credentials = tls and grpc.ssl_channel_credentials(*tls.read())
         self.channel_options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", -1),
-            # Notice within a second that a server has come up; gRPC would back off for up to two minutes.
+            # Retry every second, to notice soon that a server has come up. gRPC would back off for up to two minutes.
             ("grpc.max_reconnect_backoff_ms", 1000),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_http_proxy", int(not _is_this_machine(parts[1] or parts[2]))),
         ]
 
     def open_channel(self, api: Any) -> Any:
-        """`api` is grpc or grpc.aio."""
+        """Opens a channel with `api`, which is the module `grpc` or `grpc.aio`."""
         if self.credentials is None:
             return api.insecure_channel(self.address, self.channel_options)
         return api.secure_channel(self.address, self.credentials, self.channel_options)
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """Raises what `Engine` would in place of gRPC's errors."""
+        """Turns gRPC's errors into those that `Engine` would raise."""
         if self.closed:
             raise UnavailableError("the client is closed")
         try:
@@ -84,7 +84,7 @@ def pin_request(lora_task_id: int, tier: Tier) -> pb.PinAdapterRequest:
 
 
 def join(deltas: Sequence[pb.GenerateResponse]) -> Completion:
-    """The messages of a stream as one. Merging appends to lists, but overwrites text."""
+    """Joins the messages of a stream into one. Protobuf's merge appends lists, but the text must be joined here."""
     if not deltas:
         raise RuntimeError("this generation has already been read to its end")
     whole = pb.GenerateResponse()
@@ -94,7 +94,10 @@ def join(deltas: Sequence[pb.GenerateResponse]) -> Completion:
 
 
 class Listing:
-    """The pages of one `list_adapters` call: ask for `next_request()` until it is None, and `add` each answer."""
+    """Collects the pages of one `list_adapters` call.
+
+    Send `next_request()` and `add` each reply, until there is no next request.
+    """
 
     def __init__(self, after: int | None, limit: int | None) -> None:
         self.adapters: list[Adapter] = []
@@ -116,7 +119,7 @@ class Listing:
 def open_upload(
     source: AdapterSource, lora_task_id: int | None, name: str, replace: bool, model: str
 ) -> Iterator[Iterator[pb.UploadAdapterRequest]]:
-    """The messages of an upload. The source is opened first, because gRPC hides what an iterator raises."""
+    """Yields an iterator over an upload's messages. The source is opened first, as gRPC hides an iterator's errors."""
     with wire.encoding("the name or model"):
         header = pb.UploadAdapterRequest.Header(name=name, replace=bool(replace), model=model)
     if lora_task_id is not None:
@@ -137,6 +140,6 @@ def open_upload(
                 while chunk := weights.read(UPLOAD_CHUNK_BYTES):
                     yield pb.UploadAdapterRequest(weights=chunk)
             except ValueError:
-                return  # the server has refused, and the file is closed
+                return  # The server has refused the upload, and the file is already closed.
 
         yield messages()

@@ -1,4 +1,4 @@
-"""Seeded random adapters, and their stay on a server that may hold a user's own."""
+"""Makes seeded random adapters, and lends them to a server without disturbing the adapters that it already holds."""
 
 import contextlib
 import json
@@ -17,7 +17,8 @@ from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec, Module
 from lora_cache.units import format_bytes
 
-# Float16 bits: a random sign and a magnitude from 1/64 to 1/32 that bfloat16 holds too. Ten times faster than normals.
+# These masks turn random bits into float16 values with a random sign and a magnitude from 1/64 to 1/32, which bfloat16
+# also holds exactly. That is ten times faster than drawing from a normal distribution.
 _RANDOM_BITS, _EXPONENT_BITS = 0x8380, 0x2400
 
 
@@ -59,7 +60,7 @@ def uploaded_adapters(
     *,
     model: str = "",
 ) -> Iterator[list[str]]:
-    """Gives their task ids, and deletes them afterwards. Refuses to start if that would evict any other adapter."""
+    """Uploads the adapters, yields their task ids, and then deletes them. It refuses to evict any other adapter."""
     stats = client.stats()
     served, shard = min(stats.models, key=lambda each: each.name != model), shard_spec(spec, stats.tensor_parallel)
     needed_bytes = adapter_values(shard, sum(ranks)) * (served.kv_bytes_per_token // shard.kv_values_per_token)
@@ -70,19 +71,19 @@ def uploaded_adapters(
             f"{format_bytes(room_bytes)} without evicting. Raise the server's --host-cache, lower --users or "
             "--zipf-adapters, or name adapters that it already has with --adapters."
         )
-    # Far from the ids that people choose, now or while we run.
+    # The ids are far from any that people choose, before or during the run.
     first_id = 2**62 + secrets.randbits(61)
     task_ids: list[int] = []
 
     def upload(seed: int, rank: int) -> None:
-        task_ids.append(first_id + seed)  # first, since an interrupted upload may still have arrived
+        task_ids.append(first_id + seed)  # The id is noted first, because an interrupted upload may still have arrived.
         with tempfile.TemporaryDirectory(prefix="lora-cache-bench-") as folder:
             client.upload_adapter(
                 random_adapter(spec, rank, seed, Path(folder)), lora_task_id=first_id + seed, model=model
             )
 
     try:
-        # One is made while the server checks another.
+        # With two threads, one adapter is made while the server checks another.
         with ThreadPoolExecutor(2) as threads:
             for _ in threads.map(upload, range(len(ranks)), ranks):
                 on_upload()

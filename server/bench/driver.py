@@ -19,7 +19,8 @@ from server.bench.workloads import Load, Request, User, Workload, make_users
 class Answer:
     request: Request
     sent_at: float
-    chunks: list[tuple[float, int]] = field(default_factory=list)  # when each arrived, and its tokens
+    # Each chunk is its time of arrival and its number of tokens.
+    chunks: list[tuple[float, int]] = field(default_factory=list)
     reply: Reply = field(init=False)
 
 
@@ -30,23 +31,23 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float:
-        """Output tokens, over a time that includes the prompts."""
+        """The output tokens for each second of the run, whose time includes reading the prompts."""
         return sum(answer.reply.output_tokens for answer in self.answers) / self.seconds
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """None stands for what the workload or the server does not show."""
+    """The figures of one workload. A figure is None if the workload or the server does not show it."""
 
     requests: int
-    tokens_per_second: float  # the median of the runs
+    tokens_per_second: float  # This is the median of the runs.
     tokens_per_second_by_run: list[float]
     first_token_ms_p50: float | None
     first_token_ms_p99: float | None
     between_tokens_ms_p50: float | None
     between_tokens_ms_p99: float | None
-    adapter_device_hit_rate: float | None  # of requests with an adapter
-    prefix_hit_rate: float | None  # of prompt tokens
+    adapter_device_hit_rate: float | None  # This is a share of the requests that have an adapter.
+    prefix_hit_rate: float | None  # This is a share of the prompt tokens.
 
 
 def drive(
@@ -57,7 +58,7 @@ def drive(
     stream: bool = True,
     on_answer: Callable[[], None] = lambda: None,
 ) -> Run:
-    """Raises the first failure: figures that leave out the failed requests would flatter the server."""
+    """Sends the users' requests. Any failure is raised, as figures that left it out would flatter the server."""
     answers: list[Answer] = []
     failures: list[BaseException] = []
     stopped = threading.Event()
@@ -93,7 +94,7 @@ def drive(
     try:
         for user in users:
             if not stopped.wait(start + user.arrival_seconds - time.perf_counter()):
-                # Daemons, so that Ctrl-C does not wait for answers.
+                # The threads are daemons, so that Ctrl-C does not wait for answers.
                 threads.append(threading.Thread(target=visit, args=(user,), daemon=True))
                 threads[-1].start()
         for thread in threads:
@@ -106,7 +107,7 @@ def drive(
 
 
 def warm_up(target: Target, workload: Workload, load: Load, adapters: Sequence[str]) -> None:
-    """Opens connections and touches adapters, with other traffic than any measured run's."""
+    """Opens connections and touches the adapters, with traffic that differs from every measured run's."""
     brief = replace(load, prompt_tokens=2, output_tokens=2, arrivals_per_second=1000.0)
     drive(target, make_users(workload, brief, target.vocab_size, run=-(2**31)), adapters, stream=False)
 

@@ -17,7 +17,7 @@ from server.bench.targets import COMMON_VOCAB_SIZE, GrpcTarget, OpenAiTarget, Ta
 from server.bench.workloads import Load, Workload, adapter_ranks, make_users
 from server.terminal import console, print_warning
 
-# Puts adapters of these ranks on the server, calling back after each.
+# An `Upload` puts adapters of the given ranks on the server, and calls back after each one.
 Upload = Callable[[Sequence[int], Callable[[], None]], AbstractContextManager[list[str]]]
 
 
@@ -25,13 +25,13 @@ Upload = Callable[[Sequence[int], Callable[[], None]], AbstractContextManager[li
 class Subject:
     target: Target
     model: str
-    adapters: list[str]  # used when there is no `upload`
+    adapters: list[str]  # These are used when there is no `upload`.
     upload: Upload | None = None
 
 
 def openai_subject(url: str, model: str, key: str, names: Sequence[str]) -> Subject:
     target = OpenAiTarget(url, model=model, key=key)
-    # Some servers answer an unknown name with the base model.
+    # The names are checked first, because some servers answer an unknown name with the base model.
     _require_known(names, target.adapters)
     return Subject(target, target.model, list(names) or target.adapters)
 
@@ -40,7 +40,8 @@ def openai_subject(url: str, model: str, key: str, names: Sequence[str]) -> Subj
 def grpc_subject(connect: Callable[[], Client], model: str, names: Sequence[str]) -> Iterator[Subject]:
     with connect() as client:
         served = min(client.stats().models, key=lambda each: each.name != model)
-        from lora_cache.models.checkpoint import read_spec  # slow to import, so not before the server has answered
+        # This is slow to import, so it waits until the server has answered.
+        from lora_cache.models.checkpoint import read_spec
 
         listed = [each for each in client.list_adapters() if each.model == served.name]
         task_ids = {key: str(each.lora_task_id) for each in listed for key in (each.name, str(each.lora_task_id))}
@@ -70,7 +71,7 @@ def measure(
             )
     target, summaries, errors = subject.target, {}, console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    # Drawing is kept rare, since the server may need these cores.
+    # The progress bar is redrawn rarely, because the server may need these cores.
     with Progress(
         *columns, console=errors, transient=True, refresh_per_second=1, disable=not errors.is_terminal
     ) as bar:

@@ -12,17 +12,17 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableE
 from lora_cache.messages import Sampling, Tier
 from server.bench.workloads import Request
 
-# Told the size of each chunk of a stream as it arrives. None asks for the answer in one piece.
+# This callback is told the size of each chunk of a stream as it arrives. None asks for the answer in one piece.
 OnTokens = Callable[[int], None] | None
 
-# Assumed of a model whose config is out of reach. Few have a smaller vocabulary.
+# This size is assumed for a model whose config is out of reach. Few models have a smaller vocabulary.
 COMMON_VOCAB_SIZE = 32000
 _SILENCE_SECONDS = 1800
 
 
 class Reply(NamedTuple):
     output_tokens: int
-    cached_prompt_tokens: int | None  # None: the server does not say
+    cached_prompt_tokens: int | None  # This is None if the server does not say.
     adapter_found_in: Tier | None = None
 
 
@@ -30,11 +30,11 @@ class Target(Protocol):
     vocab_size: int
 
     def complete(self, request: Request, adapter: str | None, on_tokens: OnTokens) -> Reply:
-        """Greedy, and past any end of text. Many threads call this at once."""
+        """Generates greedily, and ignores the end-of-sequence token. Many threads call this at once."""
 
 
 class GrpcTarget:
-    """Adapters are decimal task ids."""
+    """A lora-cache server, reached over gRPC. Its adapters are named by decimal task ids."""
 
     def __init__(self, client: Client, vocab_size: int, model: str = "") -> None:
         self._client, self.vocab_size, self._model = client, vocab_size, model
@@ -59,7 +59,7 @@ class GrpcTarget:
 
 
 class OpenAiTarget:
-    """Adapters are model names or, for llama.cpp, the numbers of its `lora` field."""
+    """A server with OpenAI's API. Its adapters are model names or, for llama.cpp, the numbers of its `lora` field."""
 
     def __init__(self, url: str, *, model: str = "", key: str = "") -> None:
         self._url = url
@@ -73,7 +73,7 @@ class OpenAiTarget:
         with self._call("/v1/models") as response:
             models = json.load(response)["data"]
             self.model = model or str(models[0]["id"])
-            # Where a server says which base model each entry belongs to, the other bases and theirs are left out.
+            # If the server says which base model each entry belongs to, other bases and their adapters are left out.
             ours = [each for each in models if each.get("parent") == self.model]
             listed = ours if ours or models[0].get("owned_by") == "lora-cache" else models
             self.adapters = [str(each["id"]) for each in listed if each["id"] != self.model]
@@ -111,7 +111,7 @@ class OpenAiTarget:
             if "error" in event:
                 raise LoraCacheError(f"{self._url} failed a request: {str(event['error'])[:300]}")
             usage = event.get("usage") or usage
-            # Events carry no token counts, so each is taken for one token, but for an empty last one.
+            # Events carry no token counts, so each counts as one token, except for an empty last one.
             on_tokens(sum(bool(each["text"]) or not each.get("finish_reason") for each in event.get("choices", ())))
         if usage is None:
             raise LoraCacheError(f"{self._url} ended a stream without its token counts. Try --no-stream.")
@@ -119,7 +119,7 @@ class OpenAiTarget:
 
     @contextlib.contextmanager
     def _call(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
-        """The standard library's client is the lightest, and may share its cores with the server."""
+        """Sends one request with the standard library's client. It is the lightest, and may share the server's cores."""
         parts = self._parts
         connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         try:

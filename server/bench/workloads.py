@@ -19,7 +19,7 @@ class Workload(StrEnum):
     CHAT = "chat"
 
 
-# Those that send all their requests at once.
+# These workloads send all their requests at once.
 BATCH_WORKLOADS = (Workload.SINGLE_BASE, Workload.SINGLE, Workload.BASE, Workload.IDENTICAL, Workload.DISTINCT)
 
 
@@ -34,21 +34,21 @@ class Load:
 
 @dataclass(frozen=True)
 class Request:
-    adapter: int | None  # an index into the run's adapters
+    adapter: int | None  # This is an index into the run's adapters.
     prompt: list[int]
     output_tokens: int
 
 
 @dataclass(frozen=True)
 class User:
-    """Arrives, and sends each request when the one before it is answered."""
+    """A simulated user, who arrives and then sends each request once the one before it is answered."""
 
     requests: list[Request]
     arrival_seconds: float = 0.0
 
 
 def adapter_ranks(workload: Workload, load: Load) -> list[int]:
-    """One rank for each adapter that the workload needs."""
+    """Returns one rank for each adapter that the workload needs."""
     if workload is Workload.ZIPF:
         return [_MIXED_RANKS[index % len(_MIXED_RANKS)] for index in range(load.zipf_adapters)]
     counts = {Workload.SINGLE: 1, Workload.IDENTICAL: 1, Workload.DISTINCT: load.users, Workload.CHAT: _CHAT_ADAPTERS}
@@ -56,7 +56,7 @@ def adapter_ranks(workload: Workload, load: Load) -> list[int]:
 
 
 def batch_adapters(workload: Workload, users: int) -> list[int | None]:
-    """Each request's adapter, in one of BATCH_WORKLOADS."""
+    """Returns each request's adapter, for one of BATCH_WORKLOADS."""
     adapters: dict[Workload, list[int | None]] = {
         Workload.SINGLE_BASE: [None],
         Workload.SINGLE: [0],
@@ -68,7 +68,11 @@ def batch_adapters(workload: Workload, users: int) -> list[int | None]:
 
 
 def make_users(workload: Workload, load: Load, vocab_size: int, run: int = 0) -> list[User]:
-    """Arrivals and adapters depend on `run` alone, so servers get the same traffic. Prompts are new on every call."""
+    """Returns the users of one run.
+
+    Their arrivals and adapters depend on `run` alone, so every server gets the same traffic. Their prompts are new on
+    every call.
+    """
     traffic = random.Random(run)
 
     def request(adapter: int | None, history: list[int]) -> Request:
@@ -96,11 +100,11 @@ def make_users(workload: Workload, load: Load, vocab_size: int, run: int = 0) ->
 
 
 def zipf_choices(adapters: int, count: int, generator: random.Random) -> list[int]:
-    """Adapter i is drawn in proportion to 1 / (i + 1)."""
+    """Draws adapters at random, with adapter i in proportion to 1 / (i + 1)."""
     return generator.choices(range(adapters), [1 / place for place in range(1, adapters + 1)], k=count)
 
 
 def random_prompt(tokens: int, vocab_size: int) -> list[int]:
-    """Never seeded: a prompt that a server has seen would measure its prefix cache."""
-    # Special tokens lie at the ends of a vocabulary.
+    """Returns random token ids. They are never seeded, as a repeated prompt would measure the server's prefix cache."""
+    # Both ends of the vocabulary are avoided, because special tokens lie there.
     return random.Random().choices(range(vocab_size // 50, vocab_size * 4 // 5), k=tokens)

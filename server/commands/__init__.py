@@ -1,1 +1,1 @@
-"""One file for each command. They import the engine and the clients only when they run, so `--help` answers at once."""
+"""The commands. They import the engine and the clients only when they run, so that `--help` answers at once."""

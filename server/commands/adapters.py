@@ -62,7 +62,7 @@ def _upload_all(client: "Client", folders: Sequence[Path], replace: bool, model:
         try:
             adapter = client.upload_adapter(folder, lora_task_id=lora_task_id, name=name, replace=replace, model=model)
         except UnavailableError:
-            raise  # the rest would all fail in the same way
+            raise  # The remaining uploads would all fail in the same way.
         except LoraCacheError as error:
             print_error(f"{folder.name}: {error}")
         else:

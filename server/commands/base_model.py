@@ -1,4 +1,4 @@
-"""Which of several base models an adapter on the command line is for."""
+"""Decides which of several base models an adapter on the command line is for."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -9,7 +9,10 @@ from lora_cache.errors import InvalidArgumentError
 
 
 def base_model_of(files: AdapterFiles, names: Sequence[str]) -> str:
-    """The one that its config names. It never guesses: a model and its fine-tune would both accept the adapter."""
+    """Returns the model that the adapter's config names.
+
+    This never guesses from the shapes, because a model and its fine-tune would both accept the adapter.
+    """
     base = str(parse_config(files.config).get("base_model_name_or_path") or "")
     if len(names) == 1 or base in names:
         return base if base in names else names[0]

@@ -16,10 +16,10 @@ from server.terminal import console, printable
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS_FOLDER = Path(__file__).parents[1] / "demo_adapters"
 ADAPTER_NAMES = ("pirate", "butler", "json")
-QUESTION = "What is the capital of France?"  # not among those that the adapters were trained on
+QUESTION = "What is the capital of France?"  # The adapters were not trained on this question.
 
-_ADAPTER_VALUES = 488_448  # of each of the three
-_MAX_MODEL_LEN = 80  # its KV and one adapter fit in the device tier
+_ADAPTER_VALUES = 488_448  # Each of the three adapters has this many values.
+_MAX_MODEL_LEN = 80  # The KV of this many tokens fits in the device tier beside one adapter.
 
 
 @with_settings

@@ -32,7 +32,7 @@ BaseModel = Annotated[
     str, Option("--model", metavar="MODEL", help="The base model, if the server has several.", show_default=False)
 ]
 
-# The value's name and the help, for each field of Settings.
+# For each field of Settings, this gives the placeholder of its flag's value, and its help.
 _SETTING_FLAGS = {
     "device": ("auto|cpu|cuda[:N]", "Where the model runs."),
     "dtype": ("auto|float32|bfloat16|float16", "How weights, adapters and KV are stored. auto: as the checkpoint is."),
@@ -86,7 +86,7 @@ def folder_option(help_text: str) -> Any:
 
 
 def _check_folder(option: CallbackParam, folder: str | None) -> str | None:
-    """An unset shell variable gives an empty value, which must mean neither "none" nor "this folder"."""
+    """Refuses an empty folder name. An unset shell variable gives one, and no guess at its meaning is safe."""
     if folder == "":
         raise InvalidArgumentError(f"{option.opts[0]} is empty: give it a folder, or leave it out")
     return folder or _refuse_empty_variable(option, None)
@@ -97,7 +97,7 @@ def _check_key(option: CallbackParam, key: str | None) -> str | None:
 
 
 def _refuse_empty_variable(option: CallbackParam, value: Any) -> Any:
-    """Typer takes an empty variable for an absent one, so a secret that failed to load would open the server."""
+    """Refuses an empty variable. Typer would take it for an absent one, and a missing secret would open the server."""
     if value is None and os.environ.get(str(option.envvar)) == "":
         raise InvalidArgumentError(f"{option.envvar} is empty: give it a value, or unset it")
     return value

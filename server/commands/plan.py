@@ -53,7 +53,7 @@ def plan(
     memory = memory_plan.plan_memory(specs, settings, device_total_bytes=total_bytes)
     warnings = list(memory.warnings)
     try:
-        # No device is ever wholly free, so a suggested size leaves more than the least that a server asks for.
+        # No device is ever wholly free, so a suggested size leaves more room than the minimum that a server demands.
         room_bytes = (total_bytes or memory_plan.total_memory_bytes(memory.device)) - memory_plan.RUNTIME_BYTES
         memory_plan.check_fits(memory, room_bytes, slack_bytes=GIB - memory_plan.RUNTIME_BYTES)
     except InvalidArgumentError as error:
@@ -74,7 +74,7 @@ def plan(
             shapes[name] = planning.shapes_of_layout(specs[name], read_layout(files, Checkpoint(name)))
         labels[name] = one_line(adapter)
     sized = [
-        planning.Sized(model, planning.adapter_size_bytes(model, shapes[model.name]), labels[model.name])
+        planning.SizedModel(model, planning.adapter_size_bytes(model, shapes[model.name]), labels[model.name])
         for model in memory.models
     ]
     for each in sized:

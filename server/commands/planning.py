@@ -19,8 +19,8 @@ _LARGEST_TIER_BYTES = 2**62
 
 
 @dataclass(frozen=True)
-class Sized:
-    """A model, and the kind of adapter that is counted for it."""
+class SizedModel:
+    """A model, and the size of the adapters that the plan assumes for it."""
 
     model: ModelMemory
     adapter_bytes: int
@@ -28,7 +28,7 @@ class Sized:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needed:
+class NeededBudgets:
     """The smallest budgets that hold these adapters and run these sequences at once, for every model."""
 
     adapters: int
@@ -37,13 +37,16 @@ class Needed:
     adapter_bytes: int
     kv_bytes: int
     host_cache_bytes: int
-    device_cache_bytes: int  # with every adapter on the device
+    device_cache_bytes: int  # This holds every adapter on the device.
     device_memory_bytes: int
-    min_device_cache_bytes: int  # with only one adapter for each sequence there
+    min_device_cache_bytes: int  # This holds only one adapter for each sequence on the device.
 
 
 def shapes_of_targets(specs: Sequence[ModelSpec], rank: int, targets: str) -> list[dict[str, LoraShape]]:
-    """For each model. Names select modules as in PEFT's `target_modules`, and each must match in some model."""
+    """Returns the shapes of an adapter for each model.
+
+    Names select modules as in PEFT's `target_modules`, and each name must match in at least one model.
+    """
 
     def matches(spec: ModelSpec, name: str) -> list[str]:
         paths = [module.path for module in spec.targets]
@@ -76,7 +79,7 @@ def adapter_size_bytes(model: ModelMemory, shapes: dict[str, LoraShape]) -> int:
     return sum(lay_out(model.spec, shapes).piece_values) * model.dtype.itemsize
 
 
-def adapter_warnings(plan: MemoryPlan, sized: Sized) -> list[str]:
+def adapter_warnings(plan: MemoryPlan, sized: SizedModel) -> list[str]:
     found = []
     if (most := plan.host_cache_bytes // sized.adapter_bytes) < plan.device_cache_bytes // sized.adapter_bytes:
         found.append(f"An adapter on the device is in the host tier too, so --host-cache limits both to {most:,}.")
@@ -87,9 +90,9 @@ def adapter_warnings(plan: MemoryPlan, sized: Sized) -> list[str]:
 
 
 def needed_for(
-    plan: MemoryPlan, watermark: Size, sized: Sequence[Sized], *, adapters: int, sequences: int, tokens: int
-) -> Needed:
-    adapter_bytes = sum(each.adapter_bytes for each in sized)  # one for each model
+    plan: MemoryPlan, watermark: Size, sized: Sequence[SizedModel], *, adapters: int, sequences: int, tokens: int
+) -> NeededBudgets:
+    adapter_bytes = sum(each.adapter_bytes for each in sized)  # This counts one adapter for each model.
     kv_bytes = sequences * sum(model.kv_bytes(tokens) for model in plan.models)
     token_bytes = max(model.kv_bytes_per_token for model in plan.models)
 
@@ -98,7 +101,7 @@ def needed_for(
 
     def tier_holding(resident_adapters: int) -> int:
         held_bytes = resident_adapters * adapter_bytes + kv_bytes
-        if sequences * len(sized) <= 1:  # a request that runs alone need not leave the watermark
+        if sequences * len(sized) <= 1:  # A request that runs alone may use the watermark's reserve.
             # A server refuses an adapter that leaves no room for a block.
             beside_a_block = (min(resident_adapters, 1) * each.adapter_bytes + each.model.kv_bytes(1) for each in sized)
             return max(held_bytes, *beside_a_block)
@@ -106,7 +109,7 @@ def needed_for(
             raise InvalidArgumentError(f"No device tier holds that much beside a watermark of {watermark}.")
         return bisect_left(range(_LARGEST_TIER_BYTES), held_bytes, key=usable_bytes)
 
-    return Needed(
+    return NeededBudgets(
         adapters=adapters,
         sequences=sequences,
         tokens=tokens,
@@ -119,8 +122,8 @@ def needed_for(
     )
 
 
-def figures(plan: MemoryPlan, sized: Sequence[Sized]) -> dict[str, Any]:
-    """The server's figures, with those of its first model beside them and those of each model under `models`."""
+def figures(plan: MemoryPlan, sized: Sequence[SizedModel]) -> dict[str, Any]:
+    """Returns the server's figures together with its first model's. Each model's figures are also under `models`."""
     models = [
         {
             "model": each.model.name,
@@ -151,8 +154,8 @@ def figures(plan: MemoryPlan, sized: Sequence[Sized]) -> dict[str, Any]:
     }
 
 
-def plan_table(plan: MemoryPlan, only: Sized | None) -> Table:
-    """With several models, what fits is in a `model_table` for each."""
+def plan_table(plan: MemoryPlan, only: SizedModel | None) -> Table:
+    """Returns the table of the server's budgets. With several models, each one's `model_table` shows what fits."""
     in_device, in_host = _what_fits(plan, only) if only else ("shared", "shared")
     return _table(
         ("Weights", plan.weight_bytes, ""),
@@ -165,7 +168,7 @@ def plan_table(plan: MemoryPlan, only: Sized | None) -> Table:
     )
 
 
-def model_table(plan: MemoryPlan, sized: Sized) -> Table:
+def model_table(plan: MemoryPlan, sized: SizedModel) -> Table:
     in_device, in_host = _what_fits(plan, sized)
     return _table(
         ("Weights", sized.model.weight_bytes, ""),
@@ -176,7 +179,7 @@ def model_table(plan: MemoryPlan, sized: Sized) -> Table:
     )
 
 
-def _what_fits(plan: MemoryPlan, sized: Sized) -> tuple[str, str]:
+def _what_fits(plan: MemoryPlan, sized: SizedModel) -> tuple[str, str]:
     in_device, in_host = (
         counted(tier_bytes // sized.adapter_bytes, "adapter")
         for tier_bytes in (plan.device_cache_bytes, plan.host_cache_bytes)
@@ -184,14 +187,14 @@ def _what_fits(plan: MemoryPlan, sized: Sized) -> tuple[str, str]:
     return f"{sized.model.tokens_in(plan.device_cache_bytes):,} KV tokens, or {in_device}", in_host
 
 
-def _unit_rows(sized: Sized) -> list[tuple[str, int, str]]:
+def _unit_rows(sized: SizedModel) -> list[tuple[str, int, str]]:
     return [
         ("One KV token", sized.model.kv_bytes_per_token, f"up to {sized.model.limits.max_model_len:,} in a request"),
         ("One adapter", sized.adapter_bytes, sized.adapter_label),
     ]
 
 
-def needed_table(needed: Needed) -> Table:
+def needed_table(needed: NeededBudgets) -> Table:
     rows = [
         ("--host-cache", needed.host_cache_bytes, "the adapters"),
         ("--device-cache", needed.device_cache_bytes, "with every adapter on the device"),

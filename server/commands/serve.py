@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("lora_cache")
 
-_FAILURE_GRACE_SECONDS = 2  # for every caller to be sent the engine's error
+_FAILURE_GRACE_SECONDS = 2  # This leaves time to send every caller the engine's error.
 
 
 class _StartingAdapter(NamedTuple):
@@ -66,7 +66,7 @@ def build_fronts(
         str, Option(metavar="SIZE", help="The largest gRPC message. KServe's inline weights are one message.")
     ] = "1GiB",
 ) -> "Fronts":
-    """Checks the flags. Nothing listens yet."""
+    """Checks the flags, and returns fronts that are not listening yet."""
     from server.context import ServerContext
     from server.fronts import Fronts, is_only_loopback
 
@@ -120,7 +120,7 @@ def serve(
     log_to_stderr(log_level.upper(), as_json=log_format == "json")
     allow_many_connections()
     tune_gc_for_startup()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with SIGINT ignored.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     # The fronts start before the engine, and must also stop before it. The log outlasts both.
@@ -136,23 +136,28 @@ def serve(
         if fronts.http_url:
             logger.info("HTTP is on %s", fronts.http_url)
         log.enter_context(logging_in_background())
-        _serve_until_told(fronts, engine, grace_seconds)
+        _serve_until_signalled(fronts, engine, grace_seconds)
 
 
 def allow_many_connections() -> None:
-    """Each HTTP request in the queue holds a file. The usual 1,024 would run out first, and the store's reads fail."""
+    """Raises the limit on open files to its maximum.
+
+    Each HTTP request in the queue holds a file. The usual 1,024 would run out before the queue is full, and the store's
+    reads would then fail.
+    """
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _serve_until_told(fronts: "Fronts", engine: "Engine", grace_seconds: int) -> None:
-    """The first signal starts the drain. The KeyboardInterrupt of a second one ends it."""
+def _serve_until_signalled(fronts: "Fronts", engine: "Engine", grace_seconds: int) -> None:
+    """Serves until a signal comes or the engine fails. The first signal starts the drain, and a second one ends it."""
     with contextlib.suppress(KeyboardInterrupt):
         fronts.serve(engine)
         print(f"lora-cache is ready on {fronts.address}", flush=True)
         while engine.failure is None:
-            time.sleep(0.1)  # briefly: a signal that lands on another thread is handled only when this one wakes
+            # The sleep is short, because a signal that lands on another thread is handled only when this one wakes.
+            time.sleep(0.1)
     if engine.failure is None and (calls := fronts.drain(0)):
         logger.info("Calls under way: %d. They have %d s, or until a second signal", calls, grace_seconds)
         if calls := fronts.drain(grace_seconds):
@@ -164,7 +169,7 @@ def _serve_until_told(fronts: "Fronts", engine: "Engine", grace_seconds: int) ->
 
 
 def _parse_adapters(flags: Sequence[str]) -> list[_StartingAdapter]:
-    """Those with a task id come first, so that the server picks none of their ids for the others."""
+    """Parses the --adapter flags. Those with a task id come first, so that no other is given one of their ids."""
     adapters: dict[int | str, _StartingAdapter] = {}
     for flag in flags:
         label, _, source = flag.partition("=")
@@ -187,9 +192,10 @@ def _load_adapters(engine: "Engine", adapters: Sequence[_StartingAdapter]) -> No
             with open_source(source) as files:
                 name, model = label if lora_task_id is None else "", base_model_of(files, names)
                 loaded = engine.upload_adapter(files, lora_task_id=lora_task_id, name=name, model=model)
-        except AlreadyExistsError as error:  # it was replaced while the server ran, which must not stop a restart
-            way_out = "To change it, use `adapters upload --replace`"
-            logger.warning("--adapter %s is not loaded, and the stored one stays: %s. %s", label, error, way_out)
+        # The adapter was replaced during an earlier run, which must not stop a restart.
+        except AlreadyExistsError as error:
+            advice = "To change it, use `adapters upload --replace`"
+            logger.warning("--adapter %s is not loaded, and the stored one stays: %s. %s", label, error, advice)
             continue
         except LoraCacheError as error:
             raise type(error)(f"--adapter {label}: {error}") from None

@@ -51,7 +51,7 @@ def stats(
                 try:
                     snapshot, trouble = client.stats(), ""
                 except UnavailableError as error:
-                    # A person can wait out a restart; a script is better told.
+                    # A live view waits out a restart, but a script needs to be told of the failure.
                     if not is_live:
                         raise
                     trouble = f"These figures are old. {one_line(str(error))}\n"

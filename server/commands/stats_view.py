@@ -1,4 +1,4 @@
-"""A server's stats, drawn for a terminal."""
+"""Draws a server's stats for a terminal."""
 
 from itertools import accumulate, pairwise
 
@@ -49,7 +49,7 @@ def stats_view(stats: CacheStats, width: int) -> RenderableType:
 
 
 def bar_cells(sizes: tuple[int, ...], width: int) -> list[int]:
-    """Shares `width` among the sizes. Any that is not zero gets a cell, so a tier looks full or empty only if it is."""
+    """Shares `width` among the sizes. A size above zero gets a cell, so a tier looks full or empty only if it is."""
     spare, total = max(0, width - sum(map(bool, sizes))), sum(sizes) or 1
     edges = [spare * reached // total for reached in accumulate(sizes, initial=0)]
     return [end - start + bool(size) for (start, end), size in zip(pairwise(edges), sizes, strict=True)]

@@ -1,4 +1,4 @@
-"""What the gRPC services share: a call's key, and the status that an error stands for."""
+"""Helpers for all the gRPC services: finding a call's key, and turning an error into a status."""
 
 import asyncio
 import functools
@@ -31,14 +31,14 @@ def find_authorization(metadata: Any) -> str | None:
 def rpc(
     handler: Callable[[Any, _Request, Call], Awaitable[_Response]],
 ) -> Callable[[Any, _Request, Call], Awaitable[_Response]]:
-    """Ends a method's call with the status that an error stands for."""
+    """Wraps a service's method, so that an error ends the call with the matching status."""
 
     @functools.wraps(handler)
     async def handle(self: Any, request: _Request, call: Call) -> _Response:
         try:
             return await handler(self, request, call)
         except grpc.aio.BaseError:
-            raise asyncio.CancelledError from None  # the client left while we were writing to it
+            raise asyncio.CancelledError from None  # The client left while we were writing to it.
         except Exception as error:
             status = rpc_status(error)
         await call.abort(*status)
@@ -47,7 +47,7 @@ def rpc(
 
 
 def rpc_status(error: Exception) -> tuple[grpc.StatusCode, str]:
-    """A long message keeps both ends: the cause tends to come first, and the way out last."""
+    """Returns an error's status and text. A long text loses its middle, as the cause and the advice are at its ends."""
     if not isinstance(error, LoraCacheError):
         logger.error("a call failed", exc_info=error)
         error = LoraCacheError(f"the server failed with {type(error).__name__}; see its log")

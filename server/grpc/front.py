@@ -1,4 +1,4 @@
-"""The gRPC port: our service, KServe's, health and reflection."""
+"""Runs the gRPC port, with our service, health checks, reflection and any other service that it is given."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -17,16 +17,16 @@ from server.grpc.calls import Call, find_authorization, rpc_status
 from server.grpc.service import LoraCacheService
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["LoraCache"].full_name
-DEFAULT_MAX_MESSAGE_BYTES = 1 << 30  # KServe sends an adapter's weights as one message
+DEFAULT_MAX_MESSAGE_BYTES = 1 << 30  # The default is large because KServe sends weights as one message.
 
 # A function that adds another service to the port, and returns the service's name.
 AddService = Callable[[grpc.aio.Server, ServerContext], str]
 
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would share the port, and get half of the calls
+    ("grpc.so_reuseport", 0),  # Otherwise a second server could share the port, and get half of the calls.
     # A client that vanishes without closing its connection must not keep its requests and uploads.
     ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # a Ray front asks the same of us, every 20 seconds
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # A Ray front pings us every 20 seconds.
     # By default gRPC starts to drop calls when 1,000 wait to be accepted. The engine's queue is the limit here.
     ("grpc.server.max_pending_requests", 1 << 16),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
@@ -80,7 +80,10 @@ class GrpcFront:
 
 
 class _Gate(grpc.aio.ServerInterceptor):
-    """Reads no message of a stranger's. gRPC would hold a whole one, however large, before a handler saw the key."""
+    """Refuses a call that lacks a key before any message is read, and answers its health checks unread.
+
+    Otherwise gRPC would hold a whole message, however large, before a handler saw the key.
+    """
 
     def __init__(self, access: Access, health_service: Any) -> None:
         self._access, self._health = access, health_service
@@ -88,7 +91,7 @@ class _Gate(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         handler = await continuation(details)
         service, _, method = details.method.lstrip("/").partition("/")
-        if handler is None or service.startswith("inference."):  # KServe's methods check before they read
+        if handler is None or service.startswith("inference."):  # KServe's methods check the key themselves.
             return handler
         try:
             self._access.check(find_authorization(details.invocation_metadata), admin=False)

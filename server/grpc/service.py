@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class LoraCacheService:
-    """gRPC cancels a handler's task when its client cancels, disconnects or passes its deadline."""
+    """The service's methods. gRPC cancels one's task when its client cancels, disconnects or passes its deadline."""
 
     def __init__(self, context: ServerContext) -> None:
         self._context = context
@@ -34,7 +34,7 @@ class LoraCacheService:
         with self._context.call(authorization(call)) as engine:
             generation = await self._submit(engine, request)
             try:
-                # Writing, not yielding: gRPC leaves a cancelled generator to the garbage collector.
+                # This writes instead of yielding, because gRPC leaves a cancelled generator to the garbage collector.
                 async for delta in generation:
                     await call.write(wire.encode_completion(delta))
             finally:
@@ -120,7 +120,7 @@ async def _weights(parts: AsyncIterator[pb.UploadAdapterRequest]) -> AsyncIterat
 
 
 def _last_id(page_token: str) -> int | None:
-    """A page token is the last task id of the page before, so paging survives uploads and deletes."""
+    """Reads a page token. It is the last task id of the page before, so that paging survives uploads and deletes."""
     if not page_token:
         return None
     if not re.fullmatch("[0-9]{1,20}", page_token) or int(page_token) > wire.MAX_TASK_ID:

@@ -10,23 +10,24 @@ from server.access import Tls
 from server.context import ServerContext
 from server.http.gate import Gate
 
-# Longer than clients and load balancers keep an idle connection, so that it is never we who close one as they reuse it.
+# This is longer than clients and load balancers usually keep an idle connection, so that we do not close one just as
+# they reuse it.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 
 
 class HttpFront:
     def __init__(self, context: ServerContext, host: str, port: int, tls: Tls | None = None) -> None:
-        self.port = port  # after `start`, the one that was picked if 0 was asked for
+        self.port = port  # If this is 0, `start` replaces it with the port that was picked.
         self._host = host
         config = uvicorn.Config(
             Gate(context, host),
             interface="asgi3",
-            http="h11",  # httptools would buffer headers of any size
+            http="h11",  # The faster httptools would buffer headers of any size.
             ws="none",
             lifespan="off",
             log_config=None,
-            log_level="error",  # its warnings are about bad requests, with which any stranger could fill the log
+            log_level="error",  # Uvicorn warns of bad requests, with which any stranger could fill the log.
             access_log=False,
             proxy_headers=False,
             server_header=False,
@@ -39,11 +40,14 @@ class HttpFront:
         self._server.lifespan = config.lifespan_class(config)
 
     async def start(self) -> None:
-        """Raises OSError if it cannot listen. `Server.serve` would take over the signals, and exit the process."""
+        """Starts listening, or raises OSError.
+
+        It avoids uvicorn's own `Server.serve`, which would take over the signals and exit the process on an error.
+        """
         await self._server.startup(self._bind())
 
     async def stop(self, grace_seconds: float) -> None:
-        """Closes the connections that are still busy after the grace period, which cancels their requests."""
+        """Stops listening. Connections still busy after the grace period are closed, which cancels their requests."""
         state = self._server.server_state
         for listener in self._server.servers:
             listener.close()
@@ -56,15 +60,15 @@ class HttpFront:
         await asyncio.gather(*state.tasks)
 
     def _bind(self) -> list[socket.socket]:
-        """Every address of the host that this machine has, on one port."""
+        """Returns a socket for each of the host's addresses that this machine has, all on one port."""
         listeners: list[socket.socket] = []
         found = dict.fromkeys(socket.getaddrinfo(self._host, self.port, type=socket.SOCK_STREAM))
         for family, _, _, _, (address, _port, *scope) in found:
             try:
-                both = address == "::"  # as gRPC reads it
+                both = address == "::"  # For gRPC too, "::" means both IPv4 and IPv6.
                 listeners.append(socket.create_server((address, self.port, *scope), family=family, dualstack_ipv6=both))
                 self.port = listeners[0].getsockname()[1]
-                # asyncio would set it on each connection, but not for a socket that names no protocol.
+                # Asyncio sets TCP_NODELAY on each connection only if the socket names its protocol, and these do not.
                 listeners[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             except OSError as error:
                 failure = error

@@ -40,14 +40,17 @@ class Gate:
         return json_reply({"status": "ok"})
 
     def _check_site(self, method: str, headers: Headers) -> None:
-        """A page that the operator visits can send to loopback, with a form or by pointing its own name there."""
+        """Refuses a request that another site's page has made through the operator's browser.
+
+        Such a page can reach loopback by submitting a form, or by pointing its own name there (DNS rebinding).
+        """
         host = headers.get("host", "localhost")
         if self._trusts_this_machine and not _cannot_be_rebound(host):
             raise PermissionDeniedError(
                 f"a server without --api-key answers to localhost and IP addresses, not to {host!r:.80}: "
                 "set a key, or have the proxy rewrite the Host header"
             )
-        # A browser adds a bearer key to another site's request only after asking, and we never say yes.
+        # A browser sends a bearer key to another site only after a CORS preflight, and this server approves none.
         if method in ("GET", "HEAD") or headers.get("authorization", "").lower().startswith("bearer "):
             return
         if "sec-fetch-site" in headers:
@@ -60,7 +63,7 @@ class Gate:
     async def _load_app(self) -> ASGIApp:
         if relay := self._context.relay:
             return relay.http_app
-        _ = self._context.engine  # raises while it loads
+        _ = self._context.engine  # This raises while the model loads.
         async with self._loading_app:
             if self._app is None:
                 self._app = await asyncio.to_thread(self._build_app)

@@ -1,4 +1,4 @@
-"""Prometheus metrics. A router scrapes them twenty times a second, so a scrape reuses all that it can."""
+"""Renders the Prometheus metrics. A router scrapes them twenty times a second, so a scrape reuses all it can."""
 
 import asyncio
 import time
@@ -18,25 +18,25 @@ if TYPE_CHECKING:
     from server.context import ServerContext
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MAX_LIST_CHARACTERS = 1 << 17  # in each label that lists adapters
+MAX_LIST_CHARACTERS = 1 << 17  # This limits each label that lists adapters.
 
-# The engine's thread takes each snapshot, and pays for every adapter in it, so larger ones are taken less often.
+# The engine's thread takes each snapshot, at a cost that grows with its adapters. So a larger one is kept for longer.
 _FRESH_SECONDS = 0.125
 _FRESH_SECONDS_PER_ADAPTER = 0.0001
-# A snapshot that is this far past fresh is served only if the next has not come within _PATIENCE_SECONDS.
+# When a snapshot has been out of date for this long, a scrape waits up to _MAX_WAIT_SECONDS for the next one.
 _STALE_SECONDS = 0.25
-_PATIENCE_SECONDS = 0.5
-_DETAIL_SECONDS = 1.0  # while requests run and scrapes follow each other, for all that no router reads
+_MAX_WAIT_SECONDS = 0.5
+_DETAIL_SECONDS = 1.0  # Under load and frequent scrapes, the metrics that no router reads are renewed only this often.
 
 _BOUNDS = [*map(str, BUCKET_SECONDS), "+Inf"]
 _OUTCOMES = [*map(str, FinishReason), "internal", *(kind.status.lower() for kind in LoraCacheError.__subclasses__())]
 
-_Sample = tuple[str, dict[str, str], float]  # the suffix of its name, its labels and its value
+_Sample = tuple[str, dict[str, str], float]  # A sample is the suffix of its name, its labels and its value.
 
 
 @dataclass(frozen=True)
 class _Family:
-    """A collector of one metric. Two that are equal give the same text."""
+    """A Prometheus collector of one metric. Two that compare equal render to the same text."""
 
     name: str
     kind: str
@@ -51,14 +51,17 @@ class _Family:
 
 
 class Metrics:
-    """For the fronts' event loop. Both methods raise while there is no engine to ask."""
+    """Keeps a recent snapshot of the engine and its rendering.
+
+    Use it only on the fronts' event loop. Both public methods raise while there is no engine to ask.
+    """
 
     def __init__(self, context: "ServerContext") -> None:
         self._context = context
         self._activity: Activity | None = None
         self._fresh_until = 0.0
         self._refresh: asyncio.Task[None] | None = None
-        self._patient_until = 0.0
+        self._wait_until = 0.0
         self._page = b""
         self._page_of: Activity | None = None
         self._details, self._details_until = b"", 0.0
@@ -67,24 +70,25 @@ class Metrics:
         self._lists_text = b""
 
     async def activity(self) -> Activity:
-        """A recent snapshot. Only the first caller ever waits for a long step."""
+        """Returns a recent snapshot. A caller waits out a long step only if there is no snapshot at all."""
         engine, now = self._context.engine, time.monotonic()
         if now >= self._fresh_until and self._refresh is None:
             self._refresh = asyncio.create_task(self._take_snapshot(engine))
-            self._refresh.add_done_callback(lambda task: task.cancelled() or task.exception())  # none may await it
+            # Nobody may await the task, so its error is collected here to keep asyncio from logging it.
+            self._refresh.add_done_callback(lambda task: task.cancelled() or task.exception())
             if now > self._fresh_until + _STALE_SECONDS:
-                self._patient_until, self._details_until = now + _PATIENCE_SECONDS, 0.0
+                self._wait_until, self._details_until = now + _MAX_WAIT_SECONDS, 0.0
             else:
-                self._patient_until = now
-        if (refresh := self._refresh) and (self._activity is None or now < self._patient_until):
-            await asyncio.wait([refresh], timeout=None if self._activity is None else self._patient_until - now)
+                self._wait_until = now
+        if (refresh := self._refresh) and (self._activity is None or now < self._wait_until):
+            await asyncio.wait([refresh], timeout=None if self._activity is None else self._wait_until - now)
             if refresh.done():
                 refresh.result()
         assert self._activity is not None
         return self._activity
 
     async def render(self) -> bytes:
-        """The page, in Prometheus's text format."""
+        """Returns the page, in Prometheus's text format."""
         activity, engine = await self.activity(), self._context.engine
         if activity is not self._page_of:
             stats, now = activity.stats, time.monotonic()
@@ -102,7 +106,7 @@ class Metrics:
             adapters = len(activity.device_adapters) + activity.stats.waiting_requests
             self._fresh_until = time.monotonic() + _FRESH_SECONDS + adapters * _FRESH_SECONDS_PER_ADAPTER
         except BaseException:
-            self._activity = None  # an engine that has ended must not look well
+            self._activity = None  # An engine that has ended must not look healthy.
             raise
         finally:
             self._refresh = None
@@ -127,14 +131,18 @@ class Metrics:
 
 
 def _adapter_capacity(engine: "Engine", stats: CacheStats) -> int:
-    """There are no slots: this is how many adapters of the mean size the device tier holds."""
+    """Returns how many adapters of the mean size the device tier holds. This stands in for vLLM's count of slots."""
     if not stats.host.adapter_bytes:
         return engine.models[0].limits.max_batch_size
     return stats.device.capacity_bytes * stats.host.adapters.resident // stats.host.adapter_bytes
 
 
 def _comma_separated(engine: "Engine", names: Sequence[str]) -> str:
-    """A router splits at commas and trims, with no escapes. A name that this would turn into others goes by its id."""
+    """Joins adapters' names for a label.
+
+    A router splits the label at commas and trims each name, with no escapes. So a name that this would change is listed
+    by its task id.
+    """
     labels = (name if "," not in name and name == name.strip() else engine.known_task_id(name) for name in names)
     joined = ",".join(str(label) for label in labels if label is not None)
     return joined if len(joined) <= MAX_LIST_CHARACTERS else joined[: MAX_LIST_CHARACTERS + 1].rpartition(",")[0]
@@ -202,7 +210,7 @@ def _requests(stats: CacheStats, timings: Timings) -> Iterator[_Family]:
 
 
 def _routing(stats: CacheStats) -> Iterator[_Family]:
-    """What the Gateway API Inference Extension reads, under vLLM's names."""
+    """Yields the gauges that the Gateway API Inference Extension reads, under vLLM's names."""
     model, device = stats.models[0], stats.device
     yield _gauge("vllm:num_requests_waiting", "Requests in the queue.", stats.waiting_requests)
     yield _gauge("vllm:num_requests_running", "Requests in the batch.", stats.running_requests)

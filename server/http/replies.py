@@ -10,10 +10,10 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError
 
 logger = logging.getLogger("lora_cache")
 
-# ASCII only: some clients split a stream of events at every Unicode line separator.
+# The JSON is ASCII only, because some clients split a stream of events at every Unicode line separator.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
-# The HTTP status, and OpenAI's type and code.
+# For each gRPC status, this gives the HTTP status, and OpenAI's type and code.
 _KINDS = {
     "INVALID_ARGUMENT": (400, "invalid_request_error", "invalid_argument"),
     "UNAUTHENTICATED": (401, "authentication_error", "invalid_api_key"),
@@ -28,14 +28,14 @@ _KINDS = {
 _FAULT = (500, "server_error", "internal_error")
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    409: {"x-should-retry": "false"},  # OpenAI's clients take a 409 for a lock, and would try again
+    409: {"x-should-retry": "false"},  # OpenAI's clients take a 409 for a lock, and would try again.
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
 
 
 class BadRequestError(InvalidArgumentError):
-    """An invalid argument of which HTTP can say more."""
+    """An invalid argument, with the `param`, `code` and status that its HTTP reply should have."""
 
     def __init__(self, message: str, param: str | None = None, *, code: str = "invalid_argument", http: int = 400):
         super().__init__(message)
@@ -52,7 +52,7 @@ def with_task_id_as_text(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+    """Returns the status and the body of an error's reply. An unexpected error is logged, and its text is hidden."""
     if not isinstance(error, LoraCacheError):
         logger.error("an HTTP request failed", exc_info=error)
         error = LoraCacheError(f"the server failed with {type(error).__name__}; see its log")

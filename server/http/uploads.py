@@ -59,14 +59,15 @@ _FIELDS_BEFORE_WEIGHTS = ("config", *_FormFields.model_fields)
 
 
 class _Form:
-    """A multipart body, read as it arrives. Starlette's own reader would spool it to disk outside every limit."""
+    """Reads a multipart body as it arrives. Starlette's own reader would spool it to disk, outside every limit."""
 
     def __init__(self, request: Request) -> None:
         kind, options = parse_options_header(request.headers.get("content-type"))
         if kind != b"multipart/form-data" or b"boundary" not in options:
             raise BadRequestError("an upload is a multipart/form-data body, with a config and then weights", http=415)
         self._chunks = request.stream()
-        self._parsed: deque[str | bytes | None] = deque()  # a field's name, its bytes in pieces, and None at the end
+        # This holds each field's name and then its bytes in pieces. None marks the end of the form.
+        self._parsed: deque[str | bytes | None] = deque()
         self._header_name = self._header_value = self._field = b""
         callbacks: Any = {
             "on_header_field": self._on_header_name,
@@ -168,12 +169,15 @@ async def upload_path(context: ServerContext, body: LoadRequest) -> None:
         await context.run_upload(
             lambda: engine.upload_adapter(_files(root, path), lora_task_id=task_id, name=name, replace=replace)
         )
-    except AlreadyExistsError as error:  # this route refuses `replace`
+    except AlreadyExistsError as error:  # This route calls `replace` by vLLM's name for it.
         raise AlreadyExistsError(str(error).replace("set replace (--replace)", "set load_inplace")) from None
 
 
 def _files(root: Path, folder: str) -> AdapterFiles:
-    """Only PEFT's two files, so nothing is unpickled. One refusal for all, so it tells nothing of what lies outside."""
+    """Opens an adapter under the root. It reads only PEFT's config and safetensors file, so nothing is unpickled.
+
+    Every failure gets the same refusal, so that a caller learns nothing about what lies outside the root.
+    """
     try:
         real_root, asked = Path(os.path.realpath(root)), Path(os.path.normpath(root / folder))
         paths = (asked, asked / CONFIG_FILE, asked / SAFETENSORS_FILE)

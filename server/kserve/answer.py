@@ -1,4 +1,4 @@
-"""A generation as the tensors that TensorRT-LLM would send."""
+"""Turns a generation into the tensors that TensorRT-LLM would send."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -14,12 +14,12 @@ from server.kserve.tensors import add_output
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation
 
-# Clients match on this, word for word.
+# Clients match this text word for word.
 _MISS = "LoRA task {} not found in cache. Please send LoRA weights with request"
 
 
 class Answer:
-    """Unlike the engine, TensorRT-LLM leaves the end token out and keeps a stop word in."""
+    """The responses to one request. Unlike the engine, TensorRT-LLM leaves the end token out and keeps a stop word."""
 
     def __init__(self, request: Request, generation: "Generation") -> None:
         self._request, self._generation, self._decode = request, generation, generation.model.tokenizer.decode
@@ -34,11 +34,11 @@ class Answer:
         self._unsent_text = ""
 
     async def responses(self) -> AsyncGenerator[tuple[pb.InferResponse, bool], None]:
-        """Each with whether it is the last. A request that is stopped ends with what it has."""
+        """Yields each response, and whether it is the last. A request that is stopped ends with what it has so far."""
         generation, request = self._generation, self._request
         try:
             if not (request.streaming or request.stop_sequences):
-                with contextlib.suppress(RequestCancelledError):  # what it had by then is read below
+                with contextlib.suppress(RequestCancelledError):  # If it is stopped, its tokens are read below.
                     self._add(await generation.result_async())
                     yield self._response(), True
                     return
@@ -54,7 +54,7 @@ class Answer:
         yield self._response(), True
 
     def _add(self, delta: Completion) -> bool:
-        """Returns whether the answer is over."""
+        """Takes in a delta, and returns whether the answer is over."""
         new_ids, over = delta.token_ids, delta.finish_reason is not None
         if delta.finish_reason is FinishReason.STOP and new_ids[-1] in self._end_ids:
             new_ids = new_ids[:-1]

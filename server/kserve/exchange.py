@@ -1,4 +1,4 @@
-"""One inference request, from its message to its last response."""
+"""Handles one inference request, from its message to its last response."""
 
 import contextlib
 import hashlib
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from lora_cache import Engine
     from lora_cache.engine.generation import Generation
 
-_MAX_ID_CHARACTERS = 1024  # every response repeats it
+_MAX_ID_CHARACTERS = 1024  # The id is limited because every response repeats it.
 _REMEMBERED_WEIGHTS = 16_384
 
 
-class Shared:
-    """What the requests of one server know of each other."""
+class SharedState:
+    """The state that all KServe requests share: the requests under way, and the weights that were sent before."""
 
     def __init__(self, context: ServerContext) -> None:
         self.context = context
@@ -38,7 +38,7 @@ class Shared:
         self._lock = threading.Lock()
 
     def submit_with_weights(self, engine: "Engine", request: Request, weights: Array, table: Array) -> "Generation":
-        """Some clients send the weights every time. That costs a hash, and no conversion."""
+        """Submits a request that carries its weights. Weights that were sent before are hashed, but not converted."""
         hashed = hashlib.sha256(repr([(array.dtype.str, array.shape) for array in (weights, table)]).encode())
         for array in (weights, table):
             hashed.update(array.reshape(-1).view("u1").data)
@@ -54,7 +54,7 @@ class Shared:
 
 
 class Exchange:
-    def __init__(self, shared: Shared, message: bytes, authorization: str | None, peer: str) -> None:
+    def __init__(self, shared: SharedState, message: bytes, authorization: str | None, peer: str) -> None:
         self._shared, self._message, self._authorization = shared, message, authorization
         self._host = peer.rpartition(":")[0]
         self._header = pb.InferResponse()
@@ -63,7 +63,11 @@ class Exchange:
         self._stopped = False
 
     async def responses(self, on_start: Callable[[], None] | None) -> AsyncGenerator[pb.InferResponse, None]:
-        """On a stream, `on_start` is called once the engine has the request. Without it there is one response."""
+        """Yields the request's responses.
+
+        A streaming call passes `on_start`, which is called once the engine has the request. A unary call passes None,
+        and gets one response.
+        """
         with contextlib.ExitStack() as held:
             answer = await self._start(held, on_stream=on_start is not None)
             if on_start:
@@ -86,7 +90,10 @@ class Exchange:
             self._generation.cancel()
 
     async def _start(self, held: contextlib.ExitStack, *, on_stream: bool) -> Answer | None:
-        """Gives no answer for a stop. Nothing of the message outlives this, for it may be very large."""
+        """Submits the request and returns its answer, or returns None if the message only stops another request.
+
+        Nothing of the message outlives this call, because the message may be very large.
+        """
         context, message_bytes = self._shared.context, len(self._message)
         model, inputs, wanted = self._read_message(on_stream)
         key, by_key = (self._host, self._header.id), self._shared.by_host_and_id
@@ -108,11 +115,12 @@ class Exchange:
             if self._request.streaming and not on_stream:
                 raise InvalidArgumentError("streaming needs ModelStreamInfer: ModelInfer has one response")
             self._generation = generation = self._submit(engine, self._request, inputs)
-            if self._stopped:  # while this thread was at work
+            if self._stopped:  # The stop came while this thread was submitting.
                 generation.cancel()
             return generation
 
-        task_id = next(inputs["lora_task_id"].flat, None) if "lora_task_id" in inputs else None  # not checked yet
+        # The inputs have not been checked yet, so this may be of any type.
+        task_id = next(inputs["lora_task_id"].flat, None) if "lora_task_id" in inputs else None
         task_id = int(task_id) if isinstance(task_id, Integral) else None
         generation = await (context.run_upload(submit) if uploads else context.submit(submit, message_bytes, task_id))
         return Answer(self._request, generation)

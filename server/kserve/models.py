@@ -14,7 +14,7 @@ _PLATFORM = "lora-cache"
 
 class Spec(NamedTuple):
     datatype: str
-    dims: tuple[int, ...] = (1,)  # behind the batch dimension; -1 is any length
+    dims: tuple[int, ...] = (1,)  # These follow the batch dimension, and -1 means any length.
     required: bool = False
 
 
@@ -91,7 +91,7 @@ MODELS = {
     )
 }
 
-# Features that are not served. Clients send them all the same, with these values, which leave them off.
+# These inputs belong to features that are not served. Clients send them anyway, with these values that turn them off.
 NEUTRAL_VALUES: Mapping[str, tuple[object, ...]] = {
     name: values
     for names, values in {
@@ -106,7 +106,7 @@ NEUTRAL_VALUES: Mapping[str, tuple[object, ...]] = {
     }.items()
     for name in names.split()
 }
-# Clients may ask for these while the inputs that would fill them are off.
+# Clients may ask for these outputs even though the inputs that would fill them are off.
 UNFILLED_OUTPUTS = frozenset({"context_logits", "generation_logits"})
 
 

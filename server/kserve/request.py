@@ -1,4 +1,4 @@
-"""What a request's tensors ask for, in the engine's terms and with TensorRT-LLM's defaults."""
+"""Translates a request's tensors into the engine's terms, with TensorRT-LLM's defaults."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,14 +27,14 @@ class Request:
     prompt: str | list[int]
     lora_task_id: int | None
     sampling: Sampling
-    stop_sequences: list[list[int]]  # the engine does not know of these
+    stop_sequences: list[list[int]]  # The front matches these itself, as the engine has no such stops.
     streaming: bool
     includes_prompt: bool
     outputs: Mapping[str, Spec]
 
 
 def read_request(model: Model, inputs: Mapping[str, Array], wanted: list[str], engine: "Engine") -> Request:
-    """Leaves `lora_weights` and `lora_config` to the engine."""
+    """Checks and reads the inputs. The contents of `lora_weights` and `lora_config` are left to the engine."""
     _check_inputs(model, inputs)
 
     def scalar(*names: str, default: Any = None) -> Any:
@@ -56,7 +56,7 @@ def read_request(model: Model, inputs: Mapping[str, Array], wanted: list[str], e
     end_id, streaming = scalar("end_id"), scalar("stream", "streaming", default=False)
     sampling = Sampling(
         max_tokens=max_tokens,
-        # Without either limit TensorRT-LLM is greedy, whatever the temperature.
+        # Without a top_k or a top_p, TensorRT-LLM is greedy whatever the temperature.
         temperature=scalar("temperature", default=1.0) if top_k != 1 and (top_k or top_p) else 0.0,
         top_k=top_k,
         top_p=top_p,
@@ -138,7 +138,10 @@ def _input_ids(padded: Array, length: int | None) -> list[int]:
 
 
 def _stop_words(words: Array | None, tokenizer: "Tokenizer") -> tuple[list[str], list[list[int]]]:
-    """Special tokens leave no text to match, so a word that has one is matched by its tokens."""
+    """Splits the stop words into strings and token sequences.
+
+    A special token leaves no text to match, so a word that contains one is matched by its tokens.
+    """
     stops, sequences = [], []
     texts = [] if words is None else [_text("a word in stop_words", word) for word in words.flat if word]
     _check_stops("stop_words", list(map(len, texts)))
@@ -152,7 +155,10 @@ def _stop_words(words: Array | None, tokenizer: "Tokenizer") -> tuple[list[str],
 
 
 def _stop_words_list(table: Array | None) -> list[list[int]]:
-    """Its first row has the words' tokens end to end, and its second where each word ends, padded with -1."""
+    """Reads the table of stop words. Its first row has their tokens end to end, and its second has where each ends.
+
+    The second row is padded with -1.
+    """
     token_ids, ends = ([], []) if table is None else table.reshape(table.shape[-2:]).tolist()
     bounds = list(pairwise([0, *(end for end in ends if end != -1)]))
     if not all(start <= end <= len(token_ids) for start, end in bounds):

@@ -16,15 +16,15 @@ from lora_cache.errors import InvalidArgumentError, NotFoundError, Unauthenticat
 from server.context import ServerContext
 from server.grpc.calls import Call, authorization, rpc, rpc_status
 from server.kserve import kserve_pb2 as pb
-from server.kserve.exchange import Exchange, Shared
+from server.kserve.exchange import Exchange, SharedState
 from server.kserve.models import MODELS, VERSION, Model, find_model
 
 SERVICE_NAME = "inference.GRPCInferenceService"
-MAX_REQUESTS_PER_STREAM = 4096  # past this, a client must read answers before more of its requests are read
+MAX_REQUESTS_PER_STREAM = 4096  # Past this many, a client must read answers before more of its requests are read.
 
 
 def add_kserve(server: grpc.aio.Server, context: ServerContext) -> str:
-    """Returns the service's name, for health checks. Reflection cannot describe it."""
+    """Adds the service to a server, and returns its name for health checks. Reflection cannot describe this service."""
     service = _Service(context)
     unary: dict[str, Any] = {
         "ServerLive": service.server_live,
@@ -51,7 +51,7 @@ def _serialize(message: Message) -> bytes:
 class _Service:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
-        self._shared = Shared(context)
+        self._shared = SharedState(context)
 
     @rpc
     async def server_live(self, _: object, call: Call) -> pb.Verdict:
@@ -68,7 +68,7 @@ class _Service:
         except NotFoundError:
             return pb.Verdict(yes=False)
         except UnauthenticatedError:
-            pass  # a probe without a key is answered unread: the models are all ready together
+            pass  # A probe without a key is answered unread, as all the models are ready together.
         return pb.Verdict(yes=self._context.serving)
 
     @rpc
@@ -102,7 +102,7 @@ class _Service:
 
     @rpc
     async def stream_infer(self, _: object, call: Call) -> None:
-        """Requests start in order, so that each finds the weights of those before it, and then run side by side."""
+        """Answers a stream's requests side by side. They start in order, so each can use weights sent before it."""
         self._check_key(call)
         writing, room = asyncio.Lock(), asyncio.Semaphore(MAX_REQUESTS_PER_STREAM)
 
@@ -111,7 +111,7 @@ class _Service:
                 try:
                     await call.write(pb.StreamResponse(infer_response=response, error_message=error))
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):
-                    raise asyncio.CancelledError from None  # the client has left
+                    raise asyncio.CancelledError from None  # The client has left.
 
         async def answer(exchange: Exchange, started: asyncio.Event) -> None:
             try:

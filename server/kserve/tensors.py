@@ -1,4 +1,4 @@
-"""KServe's tensors, to and from numpy."""
+"""Converts KServe's tensors to and from numpy arrays."""
 
 import io
 import math
@@ -26,9 +26,9 @@ _MAX_STRINGS = 4096
 
 
 class Datatype(NamedTuple):
-    number: int  # in a model's config
+    number: int  # This is the datatype's number in a model's config.
     numpy: str
-    field: str | None  # of a tensor's typed contents
+    field: str | None  # This is the field of a tensor's typed contents that holds such values.
 
 
 DATATYPES = {
@@ -50,7 +50,10 @@ DATATYPES = {
 
 
 def parse_request(message: bytes) -> tuple[pb.InferRequest, list[memoryview]]:
-    """The request and its raw contents. Those of a large one bypass protobuf, whose copies would hold up every step."""
+    """Returns the request and its raw contents.
+
+    The raw contents of a large request bypass protobuf, whose copies would hold the GIL and so hold up every step.
+    """
     try:
         if len(message) <= MAX_REQUEST_BYTES:
             request = pb.InferRequest.FromString(message)
@@ -92,7 +95,7 @@ def read_inputs(tensors: Sequence[pb.Tensor], raw: Sequence[memoryview]) -> dict
 
 
 def add_output(response: pb.InferResponse, name: str, datatype: str, values: Any) -> None:
-    """`values` is nested lists of numbers, or for BYTES one string."""
+    """Adds an output tensor to a response. `values` is nested lists of numbers or, for BYTES, one string."""
     if datatype == "BYTES":
         text = values.encode()
         shape, raw = (1,), len(text).to_bytes(4, "little") + text
@@ -136,7 +139,7 @@ def _read(tensor: pb.Tensor, raw: memoryview | None) -> Array:
 
 
 def _strings(raw: memoryview) -> list[bytes]:
-    """Each comes behind four bytes that give its length."""
+    """Splits raw BYTES contents into strings. Each string follows four bytes that give its length."""
     strings: list[bytes] = []
     end = 0
     while end < len(raw):

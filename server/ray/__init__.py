@@ -1,4 +1,4 @@
-"""Many machines, on Ray Serve. Nothing outside this package imports it, so a single server needs no Ray."""
+"""Serves from many machines, on Ray Serve. Nothing else imports this package, so a single server needs no Ray."""
 
 from server.ray.deployments import build_app
 

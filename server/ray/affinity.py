@@ -1,4 +1,4 @@
-"""The order in which Ray's router tries the replicas for a call. Ray finds them, probes them and retries."""
+"""Decides the order in which Ray's router tries the replicas for a call. Ray finds them, probes them and retries."""
 
 import hashlib
 import random
@@ -15,12 +15,16 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 _BUSY_CALLS = 8
 _OVERLOAD_FACTOR = 1.25
 
-Report = Mapping[str, Any]  # a replica's routing stats: empty before its first
+Report = Mapping[str, Any]  # A report is a replica's routing stats. It is empty until the replica has sent one.
 FAILED: Report = {"failed": True}
 
 
 def report_of(device_ids: Iterable[int], host_ids: Iterable[int]) -> Report:
-    """Sorted and packed, since Ray sends every replica's to every front, and a front looks in them as they are."""
+    """Returns a report of the adapters that a replica holds.
+
+    The ids are packed because Ray sends every report to every front, and sorted so that a front can search them in
+    place.
+    """
     return {"device": array("Q", sorted(device_ids)), "host": array("Q", sorted(host_ids))}
 
 
@@ -30,15 +34,15 @@ def _holds(report: Report, tier: str, task_id: int) -> bool:
 
 
 def rank(task_id: int | None, reports: Mapping[str, Report], calls: Mapping[str, int]) -> list[str]:
-    """The replicas' ids, best first."""
+    """Returns the replicas' ids, best first."""
     limit = max(_BUSY_CALLS, _OVERLOAD_FACTOR * sum(calls.get(name, 0) for name in reports) / len(reports))
 
     def cost(name: str) -> tuple[Any, ...]:
         report, load = reports[name], calls.get(name, 0)
         if task_id is None:
             return "failed" in report, load, random.random()
-        # Among equals, by a hash and not by load. So all fronts agree on an adapter that no report has yet,
-        # and the second copy that a burst has made goes unused until it is evicted.
+        # Ties are broken by a hash, not by load. That way all fronts agree on an adapter that is in no report yet, and
+        # a second copy that a burst has made goes unused until it is evicted.
         draw = hashlib.blake2b(f"{task_id} {name}".encode(), digest_size=8).digest()
         misses = [not _holds(report, tier, task_id) for tier in ("device", "host")]
         return "failed" in report, load >= limit, misses, draw
@@ -47,16 +51,17 @@ def rank(task_id: int | None, reports: Mapping[str, Report], calls: Mapping[str,
 
 
 class Addresses(NamedTuple):
-    """A replica's own fronts."""
+    """The addresses of a replica's own gRPC and HTTP ports."""
 
     grpc: str
     http_url: str
 
 
 class Loads:
-    """One front's calls on each replica. For any thread.
+    """Counts one front's calls on each replica. Any thread may use it.
 
-    Ray's own count would do, but a front that is killed stays in it for good, and a burst is routed before it rises.
+    Ray has such a count, but it never forgets the calls of a front that was killed, and it rises only after a burst has
+    been routed.
     """
 
     def __init__(self) -> None:
@@ -69,7 +74,10 @@ class Loads:
             self._places[placement] = None
 
     def move(self, placement: "Placement", replica: str | None) -> None:
-        """To None closes it, and then later moves do nothing: Ray goes on routing a call whose client has left."""
+        """Counts a call against this replica or, given None, ends the call.
+
+        Moves after the end do nothing, because Ray goes on routing a call whose client has left.
+        """
         with self._lock:
             if placement not in self._places:
                 return
@@ -83,7 +91,7 @@ class Loads:
 
 
 class Placement:
-    """What a front hands the router for one call. It stays in the front's process."""
+    """The argument that a front passes to the router for one call. It never leaves the front's process."""
 
     def __init__(self, task_id: int | None, loads: Loads) -> None:
         self.task_id, self.loads = task_id, loads
@@ -99,7 +107,8 @@ class Placement:
 
 
 class AffinityRouter(RequestRouter):
-    queue_len_response_deadline_s = 1.0  # at Ray's 0.1, a replica in a long step would lose its adapters' requests
+    # With Ray's default of 0.1 seconds, a replica in a long step would lose its adapters' requests to the others.
+    queue_len_response_deadline_s = 1.0
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None

@@ -1,4 +1,4 @@
-"""The application's `args` in Serve's config file: `serve`'s flags, by the same names."""
+"""Checks the application's `args` from Serve's config file. They are `serve`'s flags, by the same names."""
 
 import json
 import os
@@ -22,7 +22,7 @@ _SIZES = ("device_cache", "device_memory", "host_cache", "watermark")
 _COUNTS = ("tensor_parallel", "max_model_len", "max_batch_size", "max_batch_tokens", "max_waiting_requests")
 _NUMBERS = (*_COUNTS, "port", "http_port", "grace_seconds")
 
-# Flags of `serve` that have no place here, and the way out.
+# These flags of `serve` are refused here, each with advice on what to do instead.
 _REFUSED = {
     "api_key": "Ray stores and shows its config, so set LORA_CACHE_API_KEY where each node starts Ray",
     "admin_key": "Ray stores and shows its config, so set LORA_CACHE_ADMIN_KEY where each node starts Ray",
@@ -34,7 +34,8 @@ _REFUSED = {
 class Config(Settings):
     model: _Text | Annotated[list[_Text], Field(min_length=1)]
     adapter_store: _Text
-    # Listed again, because the engine's own check would come after Ray has stopped what runs.
+    # The choices are repeated here, because the engine's own check would come after Ray has stopped the running
+    # replicas.
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     adapter_root: _Text | None = None
@@ -55,13 +56,16 @@ class Config(Settings):
 
 
 def parse_config(args: dict[str, Any]) -> Config:
-    """What is refused here stops nothing that runs. An unknown key's value is not repeated: it could be a secret."""
+    """Checks the args before Ray stops anything that is running.
+
+    The error for an unknown key does not show its value, which could be a secret.
+    """
     known = [field.name for field in fields(Config)]
     for name in args:
         if name not in known:
-            way_out = _REFUSED.get(name, f"the keys are {', '.join(sorted(known))}")
-            raise InvalidArgumentError(f"args may not have {name!r:.80}: {way_out}")
-    values = {name: _as_meant(name, value) for name, value in args.items()}
+            advice = _REFUSED.get(name, f"the keys are {', '.join(sorted(known))}")
+            raise InvalidArgumentError(f"args may not have {name!r:.80}: {advice}")
+    values = {name: _normalised(name, value) for name, value in args.items()}
     try:
         config = TypeAdapter(Config).validate_json(json.dumps(values, default=str), strict=True)
     except ValidationError as error:
@@ -76,12 +80,16 @@ def parse_config(args: dict[str, Any]) -> Config:
             raise InvalidArgumentError(f"args.{name} must be at least 1")
     for name in _SIZES:
         if (size := getattr(config, name)) is not None:
-            parse_size(size, f"args.{name}", token_bytes=1, whole_bytes=lambda: 1)  # only its spelling
+            # This checks only how it is written.
+            parse_size(size, f"args.{name}", token_bytes=1, whole_bytes=lambda: 1)
     return config
 
 
-def _as_meant(name: str, value: object) -> object:
-    """Templates quote numbers, as does `serve run server.ray:build_app port=1`. YAML reads a bare off as false."""
+def _normalised(name: str, value: object) -> object:
+    """Undoes what templates and YAML do to a value.
+
+    Templates quote numbers, and so does `serve run server.ray:build_app port=1`. YAML reads a bare `off` as false.
+    """
     if name in _NUMBERS and isinstance(value, str) and re.fullmatch("[0-9]{1,20}", value):
         return int(value)
     if name in _SIZES and isinstance(value, float):
@@ -92,9 +100,12 @@ def _as_meant(name: str, value: object) -> object:
 
 
 def access_flags(config: Config, host: str) -> dict[str, Any]:
-    """Read in each process. An empty variable is passed on, and refused: it is a secret that failed to load."""
+    """Returns the access flags, with the keys read from this process's environment.
+
+    An empty variable is passed on to be refused, because it usually means that a secret failed to load.
+    """
     keys = {name: os.environ.get(f"LORA_CACHE_{name.upper()}") for name in ("api_key", "admin_key")}
-    # `serve` would say to set --api-key, and so lead a key into the config file.
+    # The error that `serve` gives says to set --api-key, which would lead people to put a key in the config file.
     if keys["api_key"] is None and not config.allow_unauthenticated and not is_only_loopback(host):
         raise InvalidArgumentError(
             f"{host} is not loopback, and this node has no key, so anyone who reaches it could use the server: "

@@ -29,12 +29,12 @@ logger = logging.getLogger("lora_cache")
 
 _REPORT_SECONDS = 1
 _HEALTH_CHECK_SECONDS = 2
-_EXIT_SECONDS = 10  # beyond the grace period, before Ray kills the process
-_MOST_CALLS_BEING_PLACED = 10_000  # the limit on calls under way is each engine's own queue
+_EXIT_SECONDS = 10  # Ray kills a process this long after its grace period has ended.
+_MOST_CALLS_BEING_PLACED = 10_000  # This is high so that each engine's own queue sets the real limit.
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
-    """The import path in Serve's config file is `server.ray:build_app`."""
+    """Builds the application. Serve's config file names this function as `server.ray:build_app`."""
     config = parse_config(args)
     on_gpus = config.device.startswith("cuda") or (config.device == "auto" and "GPU" in ray.cluster_resources())
     shared: dict[str, Any] = {
@@ -53,13 +53,13 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         request_router_config=RequestRouterConfig(**routing),
         **shared,
     )(Replica)
-    # One on a node, because it has fixed ports.
+    # A node can have only one front, because a front's ports are fixed.
     front = serve.deployment(ray_actor_options={"num_cpus": 0}, max_replicas_per_node=1, **shared)(Front)
     return front.bind(config, replica.bind(config))
 
 
 class _Server:
-    """What both do as `serve` does: log, listen, and drain."""
+    """The base of both deployments. It logs, listens and drains as `lora-cache serve` does."""
 
     def __init__(self, config: Config, host: str, **flags: Any) -> None:
         self._open = contextlib.ExitStack()
@@ -69,7 +69,7 @@ class _Server:
         self._fronts = build_fronts(host, **access_flags(config, host), **flags)
 
     def __del__(self) -> None:
-        """Serve calls this to stop a replica, once it sends it no new calls."""
+        """Drains and stops the server. Serve calls this once it has stopped sending new calls here."""
         with self._open:
             if hasattr(self, "_listening") and (calls := self._fronts.drain(self._grace_seconds)):
                 logger.warning("the grace period is over; calls cut off: %d", calls)
@@ -94,7 +94,7 @@ class Replica(_Server):
         self._fronts.serve(self._engine)
         logger.info("This replica is on %s, and its status page on %s", self._fronts.address, self._fronts.http_url)
 
-    # Serve calls the next three.
+    # Ray Serve calls the next three methods by name.
 
     async def record_replica_metadata(self) -> dict[str, str]:
         return Addresses(self._fronts.address, str(self._fronts.http_url))._asdict()
@@ -117,7 +117,7 @@ class Replica(_Server):
 
 
 class Front(_Server):
-    """Also the context's `Relay`."""
+    """The deployment that has the public ports. It is also the `Relay` of its own `ServerContext`."""
 
     def __init__(self, config: Config, handle: DeploymentHandle[object]) -> None:
         super().__init__(
@@ -128,7 +128,7 @@ class Front(_Server):
             tls_cert=config.tls_cert,
             tls_key=config.tls_key,
             tls_client_ca=config.tls_client_ca,
-            max_message_size="64MiB",  # KServe, whose messages are larger, is not relayed
+            max_message_size="64MiB",  # Only KServe's messages are larger, and they are not relayed.
         )
         context, self._replicas = self._fronts.context, Replicas(handle)
         self.grpc_handler = GrpcRelay(context, self._replicas).handler

@@ -26,7 +26,7 @@ _METHODS = pb.DESCRIPTOR.services_by_name["LoraCache"].methods_by_name
 _ADMIN_METHODS = ("UploadAdapter", "DeleteAdapter", "PinAdapter")
 _CHANNEL_OPTIONS = {
     "grpc.enable_http_proxy": 0,
-    "grpc.keepalive_time_ms": 20_000,  # a machine that is lost closes no connection
+    "grpc.keepalive_time_ms": 20_000,  # Pings are needed because a lost machine closes no connection.
     "grpc.http2.max_pings_without_data": 0,
 }
 
@@ -42,7 +42,7 @@ class GrpcRelay:
     def __init__(self, context: ServerContext, replicas: Replicas) -> None:
         self._context, self._replicas = context, replicas
         self._connections: dict[str, _Connection] = {}
-        # Every method as two streams of bytes, which is the same on the wire.
+        # Every method is registered as a stream of bytes in each direction, which looks the same on the wire.
         self.handler = grpc.method_handlers_generic_handler(
             SERVICE_NAME, {name: grpc.stream_stream_rpc_method_handler(self._handler_of(name)) for name in _METHODS}
         )
@@ -76,7 +76,7 @@ class GrpcRelay:
         return total_stats(await from_each(self._replicas.running, ask)).SerializeToString()
 
     async def _connect(self, replica: str, addresses: Addresses) -> _Connection:
-        """A new replica is the time to close the connections of those that have gone."""
+        """Returns the connection to a replica. Opening a new one also closes those to replicas that have gone."""
         if replica not in self._connections:
             gone = self._connections.keys() - self._replicas.running.keys()
             unused = [self._connections.pop(each) for each in gone if not self._replicas.loads.calls[each]]
@@ -103,7 +103,7 @@ def _adapter_of(method: MethodDescriptor, first: bytes) -> int | str | None:
 
 
 async def _pass_call(connection: _Connection, method: MethodDescriptor, request: bytes, call: Call) -> None:
-    """A client that cancels, leaves or passes its deadline cancels this task, and so the replica's call."""
+    """Relays a call. A client that cancels, leaves or passes its deadline cancels this task, and so the call too."""
     answers = connection.channel.unary_stream(_path(method))(request, metadata=_metadata(call))
     try:
         async for answer in answers:
@@ -113,12 +113,12 @@ async def _pass_call(connection: _Connection, method: MethodDescriptor, request:
 
 
 async def _pass_upload(connection: _Connection, method: MethodDescriptor, header: bytes, call: Call) -> None:
-    """On the blocking channel, whose own thread pulls each chunk: grpc.aio may lose a refusal in mid-stream."""
+    """Relays an upload. It uses the blocking channel, because grpc.aio may lose a refusal that comes in mid-stream."""
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
     def messages() -> Iterator[bytes]:
         yield header
-        with contextlib.suppress(Exception):  # the client has left, and the replica refuses what is cut short
+        with contextlib.suppress(Exception):  # If the client leaves, the replica refuses the short upload.
             while isinstance(chunk := asyncio.run_coroutine_threadsafe(call.read(), loop).result(), bytes):
                 yield chunk
 

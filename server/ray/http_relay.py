@@ -25,14 +25,14 @@ from server.ray.totals import from_each, labelled_metrics
 _TOKENIZER_PATHS = ("/tokenize", "/detokenize")
 # The paths that take a POST with the API key. Every other POST changes adapters, and needs the admin key.
 _INFERENCE_PATHS = ("/v1/completions", "/v1/chat/completions", *_TOKENIZER_PATHS)
-# The parameter that names the adapter, for each path whose body is JSON.
+# For each path whose body is JSON, this gives the parameter that names the adapter.
 _ADAPTER_PARAMETERS = dict.fromkeys(_INFERENCE_PATHS, "model") | dict.fromkeys(
     ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "lora_name"
 )
 _REQUEST_HEADERS = ("authorization", "content-length", "content-type")
 _HEADERS_OF_THE_HOP = (b"connection", b"date", b"keep-alive", b"transfer-encoding")
-# A machine that is lost closes no connection, so the kernel must ask after it: here, for 40 seconds.
-# It asks only on an idle connection. The last, in milliseconds, is for one in the middle of an upload.
+# A lost machine closes no connection, so TCP must probe it, and here gives up after 40 seconds. Probes are sent only on
+# an idle connection. TCP_USER_TIMEOUT, in milliseconds, covers a connection in the middle of an upload.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 40_000}
 _CONNECT_SECONDS = 10
 
@@ -43,7 +43,7 @@ class HttpRelay:
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:
-        """Made at the first request, because it needs the fronts' loop."""
+        """The HTTP client. It is made at the first request, because it needs the fronts' event loop."""
         connector = aiohttp.TCPConnector(limit=0, socket_factory=_kept_alive_socket)
         return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS))
 
@@ -70,19 +70,19 @@ class HttpRelay:
     async def _relay(self, request: Request, send: Send) -> None:
         path = request.scope["path"]
         if request.method != "POST" or path not in _ADAPTER_PARAMETERS:
-            # /v1/adapters/NAME and /v1/models/NAME, or an upload, whose body is passed on as it comes.
+            # Any name is in the path, as in /v1/adapters/NAME. An upload's body is passed on as it arrives.
             body = request.stream() if request.method == "POST" else None
             return await self._pass(request, "".join(path.split("/", 3)[3:]), body, send)
         whole = await read_body(request)
         adapter = _adapter_named_in(whole, _ADAPTER_PARAMETERS[path])
         passing = asyncio.create_task(self._pass(request, adapter, whole, send))
-        leaving = asyncio.ensure_future(request.receive())  # after the body, only the disconnect is left to come
+        leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect can arrive.
         try:
             await asyncio.wait([passing, leaving], return_when=asyncio.FIRST_COMPLETED)
             if passing.done():
                 passing.result()
         finally:
-            passing.cancel()  # which closes its connection, and that cancels the request on the replica
+            passing.cancel()  # This closes the connection, which cancels the request on the replica.
             leaving.cancel()
 
     async def _pass(self, request: Request, adapter: str | None, body: object, send: Send) -> None:

@@ -17,21 +17,21 @@ from server.ray.affinity import Addresses, Loads, Placement
 _CHOICE_SECONDS = 10
 _LOOKUP_SECONDS = 2
 _OFFER_POLL_SECONDS = 0.2
-# A stale name costs a cache hit and no more: the replica looks the name up again.
+# Names may be cached, because a stale one costs only a cache hit: the replica looks the name up again.
 _NAME_SECONDS = 10
 _MOST_NAMES = 100_000
 
 
 class Replicas:
     def __init__(self, handle: DeploymentHandle[object]) -> None:
-        self.running: dict[str, Addresses] = {}  # by replica id, as of the last `refresh`
+        self.running: dict[str, Addresses] = {}  # This is keyed by replica id, and is as of the last `refresh`.
         self.loads = Loads()
         self._handle = handle
         self._task_ids: TTLCache[str, int | None] = TTLCache(_MOST_NAMES, _NAME_SECONDS)
 
     @contextlib.asynccontextmanager
     async def choose(self, adapter: int | str | None) -> AsyncIterator[tuple[str, Addresses]]:
-        """A replica for this task id or name. The call counts as its load until the block ends."""
+        """Chooses a replica for this task id or name. The call counts as that replica's load until the block ends."""
         placement = Placement(await self._task_id(adapter) if isinstance(adapter, str) else adapter, self.loads)
         try:
             yield await self._place(placement)
@@ -39,7 +39,10 @@ class Replicas:
             self.loads.move(placement, None)
 
     async def refresh(self) -> None:
-        """It takes the replicas that Ray offers, and needs no answer: one that hangs says nothing of the others."""
+        """Updates `running` from the replicas that Ray offers for a call.
+
+        It does not wait for the chosen replica to answer, because one that hangs says nothing about the others.
+        """
         placing = asyncio.create_task(self._place(placement := Placement(None, Loads())))
         try:
             while not (placing.done() or placement.candidates):
@@ -52,7 +55,7 @@ class Replicas:
         self.running = {each.replica_id.unique_id: Addresses(**each.replica_metadata) for each in placement.candidates}
 
     async def _place(self, placement: Placement) -> tuple[str, Addresses]:
-        """Ray answers only once the replica has, so no call goes to one that is already dead."""
+        """Asks Ray for a replica. Ray answers only once the replica has, so no call goes to one that is dead."""
         try:
             async with asyncio.timeout(_CHOICE_SECONDS), self._handle.choose_replica(placement) as chosen:
                 placement.loads.move(placement, chosen.replica_id)

@@ -1,4 +1,4 @@
-"""Stats and metrics of the whole deployment, from each replica's."""
+"""Combines each replica's stats and metrics into those of the whole deployment."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -18,7 +18,7 @@ _SAME_ON_ALL = ("tensor_parallel", "kv_bytes_per_token", "kv_block_tokens", "max
 
 
 async def from_each(running: Mapping[str, Addresses], ask: Callable[[str, Addresses], Awaitable[T]]) -> dict[str, T]:
-    """The answers by replica id. One that is lost or slow is left out."""
+    """Asks every replica, and returns the answers by replica id. A replica that is lost or slow is left out."""
 
     async def ask_briefly(replica: str) -> T | None:
         try:
@@ -33,7 +33,7 @@ async def from_each(running: Mapping[str, Addresses], ask: Callable[[str, Addres
 
 
 def total_stats(by_replica: Mapping[str, pb.CacheStats]) -> pb.CacheStats:
-    """Bytes and counts are summed. The bottleneck is that of the replica with the most requests."""
+    """Sums the replicas' bytes and counts. The bottleneck is that of the replica with the most requests."""
     total, *others = sorted(by_replica.values(), key=lambda each: -each.running_requests - each.waiting_requests)
     evictions = [eviction for each in by_replica.values() for eviction in each.adapter_evictions]
     most_evictions = max(len(each.adapter_evictions) for each in by_replica.values())
@@ -42,7 +42,7 @@ def total_stats(by_replica: Mapping[str, pb.CacheStats]) -> pb.CacheStats:
     for other in others:
         _add(total, other)
         for model in other.models:
-            if model.name in models:  # they differ while a new config rolls out
+            if model.name in models:  # The replicas' models differ while a new config rolls out.
                 _add(models[model.name], model)
     total.ClearField("adapter_evictions")
     total.MergeFrom(newest)
@@ -63,7 +63,10 @@ class _Families(dict[str, Metric]):
 
 
 def labelled_metrics(pages: Mapping[str, str]) -> bytes:
-    """One page, on which each sample has the label `replica`. A sum would fall whenever a replica is lost."""
+    """Joins the replicas' pages, and gives each sample the label `replica`.
+
+    Samples are not summed, because a counter's sum would fall whenever a replica is lost.
+    """
     families = _Families()
     for replica, page in pages.items():
         for found in text_string_to_metric_families(page):

@@ -62,9 +62,9 @@ def offsets_in_text(tokenizer: "Tokenizer", text: str) -> list[int]:
     """Returns where each token of a prompt starts in the text that was sent, which tokenising may have normalised."""
     offsets, covered = [], 0
     for start, end in tokenizer.spans(text):
-        # A span may leave out its token's leading space, so a token starts no later than where the last one ended.
-        # A token that the tokenizer added, such as BOS, has the span (0, 0).
-        offsets.append(min(start, covered) if end else covered)
+        # A span may leave out its token's leading spaces. A token that was added, such as BOS, has the span (0, 0).
+        after_last_word = covered + len(text[covered:start].rstrip())
+        offsets.append(min(start, after_last_word) if end else covered)
         covered = max(covered, end)
     return offsets
 

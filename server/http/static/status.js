@@ -16,10 +16,11 @@ const BOTTLENECKS = {
 
 const $ = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
-const history = []; // the server's running totals, oldest first
-const picked = new Map(); // task id -> adapter
-const pageStarts = []; // the last task id of each page before this one
-const rows = new Map(); // task id -> <tr>, kept so that a refresh takes neither focus nor a click
+const history = []; // This holds the server's running totals, oldest first.
+const picked = new Map(); // This maps the task id of each ticked adapter to the adapter.
+const pageStarts = []; // This holds the last task id of each page before the current one.
+// This maps task ids to table rows. Rows are reused, so that a refresh loses neither the focus nor a click.
+const rows = new Map();
 let adapters = [];
 let hasPicked = false;
 let baseModels = [];
@@ -103,10 +104,11 @@ function showStats(stats) {
 
 function showSpeed(totals) {
   const before = history.at(-1) ?? totals;
-  if (totals.output_tokens < before.output_tokens || totals.seconds < before.seconds) history.length = 0; // a restart
+  // The totals fall only when the server has restarted.
+  if (totals.output_tokens < before.output_tokens || totals.seconds < before.seconds) history.length = 0;
   if (history.push(totals) > HISTORY_SAMPLES) history.shift();
   const ratio = (from, to, top, bottom) => (to[top] - from[top]) / (to[bottom] - from[bottom]);
-  // Each point spans a few samples, or whole steps would make the line jump.
+  // Each point spans a few samples. Otherwise the line would jump with each step.
   const speedAt = (index) => ratio(history[Math.max(0, index - 3)], history[index], "output_tokens", "seconds");
   const speeds = history.map((_, index) => speedAt(index)).slice(1);
   const wait = ratio(history.at(-10) ?? history[0], totals, "wait_seconds", "first_tokens");
