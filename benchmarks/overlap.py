@@ -17,7 +17,6 @@ from random import Random
 from unittest import mock
 
 import torch
-from server.garbage import calm_garbage_collector
 from servers import DEFAULT_MODEL, HOST
 
 from lora_cache import Engine, Sampling
@@ -35,6 +34,7 @@ from server.bench.driver import drive
 from server.bench.targets import OpenAiTarget
 from server.bench.workloads import Load, Workload, make_users
 from server.fronts import Fronts
+from server.gc_tuning import tune_gc_for_serving
 
 EMBEDDED_REQUESTS, HTTP_STREAMS = 256, 64
 H100_PROGRAMS, PREFILL_TILE_TOKENS = 3 * 132, 16
@@ -147,7 +147,7 @@ def main() -> None:
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
         ):
             fronts.serve(engine)
-            calm_garbage_collector()  # as `serve` does
+            tune_gc_for_serving()  # as `serve` does
             work = run_streams, fronts.http_url, streams, spec.vocab_size, adapters
             report(f"{HTTP_STREAMS} HTTP streams", executors[0], options.rounds, lambda: clients.submit(*work).result())
 

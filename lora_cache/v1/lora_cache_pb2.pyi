@@ -429,7 +429,7 @@ class UploadAdapterRequest(_message.Message):
         lora_task_id: _builtins.int
         """When absent, the server picks an unused id."""
         name: _builtins.str
-        """Optional and unique. HTTP clients give it, or the decimal id, as `model`."""
+        """The name is optional, and must be unique. HTTP clients give it, or the decimal id, as `model`."""
         config: _builtins.bytes
         """adapter_config.json, byte for byte: the order of its patterns matters."""
         weights_bytes: _builtins.int
@@ -496,12 +496,12 @@ class Adapter(_message.Message):
     name: _builtins.str
     model: _builtins.str
     digest: _builtins.str
-    """Covers the weights as served and their scales."""
+    """A hash of the weights as served and their scales."""
     size_bytes: _builtins.int
     """Exactly what the adapter takes from a tier's budget."""
     max_rank: _builtins.int
     pinned_in: Global___Tier.ValueType
-    """Set by PinAdapter."""
+    """The tier that PinAdapter has pinned it in, if any."""
     active_requests: _builtins.int
     @_builtins.property
     def target_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -511,7 +511,7 @@ class Adapter(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Things accepted that the owner should know, such as a config that names another base model."""
+        """What the adapter's owner should know, such as that its config names another base model."""
 
     def __init__(
         self,
@@ -696,7 +696,7 @@ class CacheStats(_message.Message):
     advice: _builtins.str
     """The bottleneck in a sentence, with the setting that would relieve it."""
     tensor_parallel: _builtins.int
-    """Every size is for each of this many devices."""
+    """The number of devices. Every size in this message is for one of them."""
     @_builtins.property
     def device(self) -> Global___TierStats: ...
     @_builtins.property
@@ -705,7 +705,7 @@ class CacheStats(_message.Message):
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStats]: ...
     @_builtins.property
     def adapter_evictions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Eviction]:
-        """Newest first; bounded."""
+        """The most recent evictions, newest first."""
 
     def __init__(
         self,
@@ -823,14 +823,14 @@ class ModelStats(_message.Message):
     kv_block_tokens: _builtins.int
     max_model_len: _builtins.int
     running_requests: _builtins.int
-    """Its share of the server. Each adds up, over the models, to the server's figure."""
+    """The next fields are this model's share. Summed over the models, each gives the server's figure."""
     waiting_requests: _builtins.int
     device_adapter_bytes: _builtins.int
     device_kv_bytes: _builtins.int
     host_adapter_bytes: _builtins.int
     host_kv_bytes: _builtins.int
     step_seconds: _builtins.float
-    """Since the start."""
+    """The time that its steps have taken since the server started."""
     def __init__(
         self,
         *,

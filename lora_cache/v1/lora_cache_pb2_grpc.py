@@ -111,7 +111,7 @@ class LoraCacheServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UploadAdapter(self, request_iterator, context):
-        """A header, then the bytes of a safetensors file in order. All or nothing.
+        """Send a header, and then the bytes of a safetensors file in order. An upload that fails changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -46,7 +46,7 @@ class LoraCacheStub:
     GenerateStream: _grpc.UnaryStreamMultiCallable[_lora_cache_pb2.GenerateRequest, _lora_cache_pb2.GenerateResponse]
     """Each message carries what is new; the last one carries finish_reason and usage."""
     UploadAdapter: _grpc.StreamUnaryMultiCallable[_lora_cache_pb2.UploadAdapterRequest, _lora_cache_pb2.Adapter]
-    """A header, then the bytes of a safetensors file in order. All or nothing."""
+    """Send a header, and then the bytes of a safetensors file in order. An upload that fails changes nothing."""
     GetAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetAdapterRequest, _lora_cache_pb2.Adapter]
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.ListAdaptersRequest, _lora_cache_pb2.ListAdaptersResponse]
     DeleteAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.DeleteAdapterRequest, _lora_cache_pb2.DeleteAdapterResponse]
@@ -73,7 +73,7 @@ class LoraCacheAsyncStub(LoraCacheStub):
     GenerateStream: _aio.UnaryStreamMultiCallable[_lora_cache_pb2.GenerateRequest, _lora_cache_pb2.GenerateResponse]  # type: ignore[assignment]
     """Each message carries what is new; the last one carries finish_reason and usage."""
     UploadAdapter: _aio.StreamUnaryMultiCallable[_lora_cache_pb2.UploadAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
-    """A header, then the bytes of a safetensors file in order. All or nothing."""
+    """Send a header, and then the bytes of a safetensors file in order. An upload that fails changes nothing."""
     GetAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
     ListAdapters: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.ListAdaptersRequest, _lora_cache_pb2.ListAdaptersResponse]  # type: ignore[assignment]
     DeleteAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.DeleteAdapterRequest, _lora_cache_pb2.DeleteAdapterResponse]  # type: ignore[assignment]
@@ -115,7 +115,7 @@ class LoraCacheServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_lora_cache_pb2.UploadAdapterRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_lora_cache_pb2.Adapter, _abc.Awaitable[_lora_cache_pb2.Adapter]]:
-        """A header, then the bytes of a safetensors file in order. All or nothing."""
+        """Send a header, and then the bytes of a safetensors file in order. An upload that fails changes nothing."""
 
     @_abc_1.abstractmethod
     def GetAdapter(

@@ -119,7 +119,7 @@ class OpenAiTarget:
 
     @contextlib.contextmanager
     def _call(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
-        """Sends one request with the standard library's client. It is the lightest, and may share the server's cores."""
+        """Sends one request. It uses the standard library's light client, as it may share cores with the server."""
         parts = self._parts
         connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         try:

@@ -8,7 +8,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from tests.server.http.clients import peft_logprobs
+from tests.support.tiny import peft_prompt_logprobs
 
 QUESTIONS = [
     {"question": "What is the capital of France?", "choices": ["Paris", "Zürich", "none of these"], "answer": 0},
@@ -47,7 +47,8 @@ def test_a_multiple_choice_task_gives_pefts_log_likelihoods(server, long_model, 
 
     def score(adapter, context, choice):
         token_ids = encode(f"{context} {choice}")
-        table, positions = peft_logprobs(long_model, adapter, token_ids), range(len(encode(context)), len(token_ids))
+        table = peft_prompt_logprobs(long_model, adapter, token_ids)
+        positions = range(len(encode(context)), len(token_ids))
         return [table[position - 1, token_ids[position]].item() for position in positions]
 
     differences_from_base = []

@@ -44,15 +44,3 @@ def refusal(response):
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return response.status_code, error["message"]
-
-
-def peft_logprobs(model, adapter, token_ids):
-    """PEFT's log-probabilities in float32: one row for each token, over what may follow it."""
-    import torch
-    from peft import PeftModel
-
-    from tests.support.tiny import load_model
-
-    oracle = load_model(model) if adapter is None else PeftModel.from_pretrained(load_model(model), str(adapter)).eval()
-    with torch.no_grad():
-        return oracle(torch.tensor([token_ids])).logits[0].log_softmax(-1)

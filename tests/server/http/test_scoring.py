@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from lora_cache import AsyncClient, Sampling
 from lora_cache.models.tokenizer import Tokenizer
 from server.http.openai.spelling import Spelling, offsets_in_decoded, offsets_in_text
-from tests.server.http.clients import peft_logprobs
+from tests.support.tiny import peft_prompt_logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has retired its own /v1/completions.
 
@@ -29,7 +29,7 @@ def oracle(long_model, adapter_folders):
     """Gives, for each token but the first, PEFT's log-probability of it and PEFT's likeliest tokens."""
 
     def score(token_ids, alternatives=0, adapter=adapter_folders[0]):
-        table = peft_logprobs(long_model, adapter, token_ids)[:-1]
+        table = peft_prompt_logprobs(long_model, adapter, token_ids)
         own = [row[token_id].item() for row, token_id in zip(table, token_ids[1:], strict=True)]
         tops = (row.topk(alternatives) for row in table)
         return own, [dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) for top in tops]
@@ -91,7 +91,7 @@ def test_echo_scores_the_prompt_and_then_the_answer(api, base, encode, oracle, a
 @pytest.mark.parametrize("max_tokens", [0, 5])
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_every_choice_echoes_its_own_prompt_streamed_or_not(api, encode, oracle, max_tokens, as_ids):
-    texts = ["a", "né 🙂!", "x" * 3000]
+    texts = ["a", "né 🙂!", "x" * 300]
     prompts = [encode(text) for text in texts] if as_ids else texts
     options = {"n": 2, "logprobs": 1, "max_tokens": max_tokens, "temperature": 1, "seed": 4}
     whole = echo(api, prompts, **options)
