@@ -30,6 +30,7 @@ def main() -> None:
         uploaded_adapters(client, spec, adapter_ranks(Workload.DISTINCT, load)) as adapters,
     ):
         targets = {"gRPC": GrpcTarget(client, spec.vocab_size), "HTTP": OpenAiTarget(f"http://{HOST}:{port}")}
+        targets["HTTP"].vocab_size = spec.vocab_size  # The HTTP API does not report it.
 
         def tokens_per_second(name: str) -> float:
             users = make_users(Workload.DISTINCT, load, spec.vocab_size)

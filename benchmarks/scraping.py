@@ -33,14 +33,16 @@ def scrape(router: socket.socket) -> None:
         raise SystemExit("A scrape failed.")
 
 
-def costs_in_one_run(client: Client, adapters: list[str], tokens: int, router: socket.socket) -> Iterator[float]:
+def costs_in_one_run(
+    client: Client, adapters: list[str], tokens: int, vocab_size: int, router: socket.socket
+) -> Iterator[float]:
     """Yields the share of throughput that each scraped window loses against the two windows beside it.
 
     One of the requests is streamed, which shows when each step ends.
     """
     sampling, step_ends = Sampling(max_tokens=tokens, ignore_eos=True), []
     requests = [
-        {"prompt": random_prompt(8, 1000), "lora_task_id": int(each), "sampling": sampling} for each in adapters
+        {"prompt": random_prompt(8, vocab_size), "lora_task_id": int(each), "sampling": sampling} for each in adapters
     ]
 
     def watch() -> None:
@@ -90,7 +92,7 @@ def main() -> None:
             client.generate([1], lora_task_id=int(adapter), sampling=Sampling(max_tokens=1))
         for _ in range(options.runs):
             with socket.create_connection((HOST, port)) as router:
-                costs += costs_in_one_run(client, adapters[: options.users], options.tokens, router)
+                costs += costs_in_one_run(client, adapters[: options.users], options.tokens, spec.vocab_size, router)
     cost, error = mean(costs), stdev(costs) / len(costs) ** 0.5
     print(
         f"Scraping costs {cost:.1%} of throughput (standard error {error:.1%}, median {median(costs):.1%}, "
