@@ -5,16 +5,65 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from lora_cache.errors import LoraCacheError
-from lora_cache.messages import Completion
+from lora_cache.messages import Completion, FinishReason, Usage
+from lora_cache.step.result import Choice
 
 if TYPE_CHECKING:
     from lora_cache.engine.model import ServedModel
 
 Waiter = threading.Event | asyncio.Future[None]
+
+
+class Piece(NamedTuple):
+    """What one sampled token adds to an answer."""
+
+    adapter_digest: str
+    choice: Choice | None  # None if the request generates nothing
+    text: str
+    prompt_scores: list[Choice] | None  # only in the first piece
+    finish_reason: FinishReason | None  # this and `usage` are only in the last piece
+    usage: Usage | None
+
+
+class _Unread:
+    """The pieces that the reader has not taken, joined as they come.
+
+    Keeping an object for each token would make Python's garbage collector pause the engine.
+    """
+
+    def __init__(self, first: Piece) -> None:
+        self._prompt_scores = first.prompt_scores or ()
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+
+    def add(self, piece: Piece) -> None:
+        self._digest, choice, text, _, self._finish_reason, self._usage = piece
+        if choice is not None:
+            self._texts.append(text)
+            self._token_ids.append(choice.token_id)
+            if choice.logprob is not None:
+                self._logprobs.append(choice.logprob)
+            if choice.top_logprobs is not None:
+                self._top_logprobs.append(choice.top_logprobs)
+
+    def completion(self) -> Completion:
+        scores = self._prompt_scores
+        return Completion(
+            text="".join(self._texts),
+            token_ids=self._token_ids,
+            logprobs=self._logprobs,
+            top_logprobs=self._top_logprobs,
+            finish_reason=self._finish_reason,
+            usage=self._usage,
+            adapter_digest=self._digest,
+            prompt_logprobs=[score.logprob for score in scores if score.logprob is not None],
+            prompt_top_logprobs=[score.top_logprobs for score in scores if score.top_logprobs is not None],
+        )
 
 
 class Generation:
@@ -32,7 +81,7 @@ class Generation:
         self.prompt_ids = prompt_ids
         self._cancel = cancel
         self._lock = threading.Lock()
-        self._unread: list[Completion] = []
+        self._unread: _Unread | None = None
         self._error: LoraCacheError | None = None
         self._ended = False
         self._waiter: Waiter | None = None
@@ -89,20 +138,10 @@ class Generation:
             if not self._ended and (whole or not self._unread):
                 self._waiter, self._wants_whole = waiter, whole
                 return None
-            deltas, self._unread = self._unread, []
-        if not deltas:
+            unread, self._unread = self._unread, None
+        if unread is None:
             raise RuntimeError("this generation has already been read to its end")
-        if len(deltas) == 1:
-            return deltas[0]
-        return replace(
-            deltas[-1],
-            text="".join(delta.text for delta in deltas),
-            token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-            logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
-            top_logprobs=[likeliest for delta in deltas for likeliest in delta.top_logprobs],
-            prompt_logprobs=deltas[0].prompt_logprobs,
-            prompt_top_logprobs=deltas[0].prompt_top_logprobs,
-        )
+        return unread.completion()
 
 
 class Outbox:
@@ -111,10 +150,11 @@ class Outbox:
     def __init__(self) -> None:
         self._waiters: list[Waiter] = []
 
-    def send(self, generation: Generation, output: Completion | LoraCacheError) -> None:
+    def send(self, generation: Generation, output: Piece | LoraCacheError) -> None:
         with generation._lock:
-            if isinstance(output, Completion):
-                generation._unread.append(output)
+            if isinstance(output, Piece):
+                generation._unread = unread = generation._unread or _Unread(output)
+                unread.add(output)
                 generation._ended = output.finish_reason is not None
             else:
                 generation._error, generation._ended = output, True

@@ -1,11 +1,11 @@
 """A request as the engine's thread sees it, apart from its scheduling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from lora_cache.engine.generation import Generation
+from lora_cache.engine.generation import Generation, Piece
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.messages import Completion, FinishReason, Sampling, Usage
+from lora_cache.messages import FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer, StopStrings
 from lora_cache.sampling.state import SamplingState
 from lora_cache.scheduler.request import Request
@@ -40,45 +40,25 @@ class Job:
         self._detokenizer = Detokenizer(self.decode, self.prompt_ids)
         self._stops = StopStrings(self.sampling.stop)
 
-    def advance(self, choice: Choice) -> Completion:
+    def advance(self, choice: Choice) -> Piece:
         """Takes a sampled token, and returns the next piece of the answer."""
+        digest, scores = self.scheduled.adapter_digest, None
+        if self.prompt_scores:
+            scores, self.prompt_scores = self.prompt_scores, []
         if self.sampling.prompt_only:
-            delta = Completion(
-                finish_reason=FinishReason.LENGTH, usage=self._usage(), adapter_digest=self.scheduled.adapter_digest
-            )
-        else:
-            delta = self._append(choice)
-        if not self.prompt_scores:
-            return delta
-        scores, self.prompt_scores = self.prompt_scores, []
-        return replace(
-            delta,
-            prompt_logprobs=[score.logprob for score in scores if score.logprob is not None],
-            prompt_top_logprobs=[score.top_logprobs for score in scores if score.top_logprobs is not None],
-        )
-
-    def _append(self, choice: Choice) -> Completion:
+            return Piece(digest, None, "", scores, FinishReason.LENGTH, self._usage())
         self.sampling_state.record(choice.token_id)
         count = self.sampling_state.output_tokens
         ended, full = choice.token_id in self.ending_ids, count >= self.scheduled.max_tokens
-        new = "" if ended else self._detokenizer.push(choice.token_id)
+        text = "" if ended else self._detokenizer.push(choice.token_id)
         if ended or full:
-            new += self._detokenizer.flush()
-        text = self._stops.push(new, may_stop=count >= self.sampling.min_tokens)
-        reason, usage = None, None
-        if ended or full or self._stops.stopped:
-            text += self._stops.flush()
-            reason = FinishReason.STOP if ended or self._stops.stopped else FinishReason.LENGTH
-            usage = self._usage()
-        return Completion(
-            text=text,
-            token_ids=[choice.token_id],
-            logprobs=[] if choice.logprob is None else [choice.logprob],
-            top_logprobs=[] if choice.top_logprobs is None else [choice.top_logprobs],
-            finish_reason=reason,
-            usage=usage,
-            adapter_digest=self.scheduled.adapter_digest,
-        )
+            text += self._detokenizer.flush()
+        if self.sampling.stop:
+            text = self._stops.push(text, may_stop=count >= self.sampling.min_tokens)
+        if not (ended or full or self._stops.stopped):
+            return Piece(digest, choice, text, scores, None, None)
+        reason = FinishReason.STOP if ended or self._stops.stopped else FinishReason.LENGTH
+        return Piece(digest, choice, text + self._stops.flush(), scores, reason, self._usage())
 
     def _usage(self) -> Usage:
         return Usage(

@@ -10,12 +10,11 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from kv.transfers import Copy
-from lora_cache.engine.generation import Outbox
+from lora_cache.engine.generation import Outbox, Piece
 from lora_cache.engine.job import Job
 from lora_cache.engine.timings import Timings
 from lora_cache.errors import DeadlineExceededError, LoraCacheError, RequestCancelledError, UnavailableError
 from lora_cache.executor.interface import Executor, Step
-from lora_cache.messages import Completion
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.step.plan import StepPlan
 
@@ -238,21 +237,21 @@ class Loop:
             if copy.is_adapter:
                 self.timings.adapter_load.observe(self.clock() - self._loads_started_at.pop(copy))
 
-    def _deliver(self, job: Job, delta: Completion, now: float) -> None:
-        self.timings.output_tokens += len(delta.token_ids)
+    def _deliver(self, job: Job, piece: Piece, now: float) -> None:
+        self.timings.output_tokens += piece.choice is not None
         if job.last_token_at is None:
             self.timings.prompt_tokens += len(job.prompt_ids)
             self.timings.first_token.observe(now - job.arrived_at)
         else:
             self.timings.between_tokens.observe(now - job.last_token_at)
         job.last_token_at = now
-        if delta.finish_reason is None:
-            self._outbox.send(job.generation, delta)
+        if piece.finish_reason is None:
+            self._outbox.send(job.generation, piece)
         else:
-            self._answer(self._remove(job.request_id), delta)
+            self._answer(self._remove(job.request_id), piece)
 
-    def _answer(self, job: Job, last: Completion | LoraCacheError) -> None:
-        outcome = str(last.finish_reason if isinstance(last, Completion) else last.status.lower())
+    def _answer(self, job: Job, last: Piece | LoraCacheError) -> None:
+        outcome = str(last.finish_reason if isinstance(last, Piece) else last.status.lower())
         self.timings.outcomes[outcome] += 1
         self._outbox.send(job.generation, last)
         fields = {

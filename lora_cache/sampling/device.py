@@ -102,7 +102,7 @@ def _adjust(logits: Tensor, states: Mapping[int, SamplingState]) -> bool:
         sampling, counts = state.sampling, state.output_counts
         if state.repeats_penalised:
             add(repeats, row, state.seen_ids, sampling.repetition_penalty)
-        if sampling.presence_penalty or sampling.frequency_penalty:
+        if counts:
             times = np.fromiter(counts.values(), np.float32)
             add(counted, row, counts, -(sampling.presence_penalty + sampling.frequency_penalty * times))
         add(biases, row, sampling.logit_bias, list(sampling.logit_bias.values()))

@@ -63,18 +63,17 @@ def _with_logprobs(token_id: int, logprobs: Row, alternatives: int) -> Choice:
 def _adjust(row: Row, state: SamplingState) -> bool:
     """Applies penalties, biases and bans in place. Returns whether there were any."""
     sampling, counts, banned = state.sampling, state.output_counts, state.banned_ids
-    counted = bool(counts) and bool(sampling.presence_penalty or sampling.frequency_penalty)
     if state.repeats_penalised:
         ids, penalty = list(state.seen_ids), sampling.repetition_penalty
         row[ids] = np.where(row[ids] > 0, row[ids] / penalty, row[ids] * penalty)
-    if counted:
+    if counts:
         times = np.fromiter(counts.values(), np.float32)
         row[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
     if sampling.logit_bias:
         row[list(sampling.logit_bias)] += np.fromiter(sampling.logit_bias.values(), np.float32)
     if banned:
         row[banned] = -np.inf
-    return bool(state.repeats_penalised or counted or sampling.logit_bias or banned)
+    return bool(state.repeats_penalised or counts or sampling.logit_bias or banned)
 
 
 def _draw(row: Row, peak: np.float32, state: SamplingState) -> int:

@@ -21,6 +21,7 @@ class SamplingState:
     def __init__(self, sampling: Sampling, prompt: Sequence[int], ending_ids: Collection[int]) -> None:
         self.sampling = sampling
         self._prompt = prompt
+        self.counts_penalised = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self.output_counts: Counter[int] = Counter()
         self.repeats_penalised = sampling.repetition_penalty not in (0, 1)
         self.seen_ids = set(prompt) if self.repeats_penalised else set()
@@ -37,7 +38,7 @@ class SamplingState:
         return self._ending_ids if self.output_tokens < self.sampling.min_tokens else []
 
     def draw(self) -> float:
-        """One uniform number for each token. It picks from the cumulative distribution, in vocabulary order."""
+        """Returns the uniform number that picks the next token from the cumulative distribution, in token order."""
         return self._random.random()
 
     def prompt_token(self, position: int) -> KnownToken:
@@ -45,8 +46,10 @@ class SamplingState:
 
     def record(self, token_id: int) -> None:
         self.output_tokens += 1
-        self.output_counts[token_id] += 1
-        self.seen_ids.add(token_id)
+        if self.counts_penalised:
+            self.output_counts[token_id] += 1
+        if self.repeats_penalised:
+            self.seen_ids.add(token_id)
 
 
 # What a sampler needs to know of one row of logits.
