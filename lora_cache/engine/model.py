@@ -17,6 +17,8 @@ from lora_cache.store.record import model_fingerprint
 
 
 class ServedModel(ScheduledModel):
+    """A base model with all that the engine needs of it, beyond the little that the scheduler knows."""
+
     def __init__(self, index: int, checkpoint: Checkpoint, plan: MemoryPlan) -> None:
         self.memory = memory = plan.models[index]
         super().__init__(index, checkpoint.name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)

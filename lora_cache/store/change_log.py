@@ -17,14 +17,14 @@ from lora_cache.store.files import overwrite, replace_file
 
 LOG, WRITER_LOCK, NEXT_LOCK = "lora-cache-store.changes", "lora-cache-store.writer.lock", "lora-cache-store.next.lock"
 SLOTS = 65_536
-PATIENCE_SECONDS = 30.0
+TURN_TIMEOUT_SECONDS = 30.0
 
 _RETRY_SECONDS = 0.01
 _NUMBER = struct.Struct("<Q")
 
 
 class ChangeLog:
-    """A count of ticks, then a ring of task ids. A change ticks before and after, so the count is odd during one."""
+    """A counter and a ring of task ids. The counter ticks before and after a change: it is odd during one."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / LOG
@@ -38,7 +38,7 @@ class ChangeLog:
             return int.from_bytes(file.read(_NUMBER.size), "little")
 
     def ids_between(self, first: int, end: int) -> set[int] | None:
-        """Of the changes numbered from `first` up to `end`. None if the ring no longer has them all."""
+        """Returns the ids of the changes numbered from `first` up to `end`, or None if the ring has lost some."""
         if not 0 <= end - first < SLOTS:
             return None
         with self._path.open("rb", buffering=0) as file:
@@ -53,8 +53,8 @@ class ChangeLog:
 
     @contextlib.contextmanager
     def turn(self, *, wait: bool = True) -> Iterator[None]:
-        """The right to write. Whoever waits holds the second lock, so a busy replica cannot take every turn."""
-        deadline = time.monotonic() + PATIENCE_SECONDS * wait
+        """Takes the right to write. Whoever is next holds `NEXT_LOCK`, so a busy replica cannot take every turn."""
+        deadline = time.monotonic() + TURN_TIMEOUT_SECONDS * wait
         with contextlib.ExitStack() as held:
             with _locked(self._folder / NEXT_LOCK, deadline):
                 held.enter_context(_locked(self._folder / WRITER_LOCK, deadline))
@@ -67,7 +67,7 @@ def _offset(number: int) -> int:
 
 @contextlib.contextmanager
 def _locked(path: Path, deadline: float) -> Iterator[None]:
-    """It asks again and again: a blocking flock has no time limit, and NFS may wake it 30 s late."""
+    """Holds a file's lock. It polls, because a blocking flock has no time limit and NFS may wake it 30 s late."""
     with path.open("ab") as file:
         while True:
             with contextlib.suppress(BlockingIOError):
@@ -75,7 +75,7 @@ def _locked(path: Path, deadline: float) -> Iterator[None]:
                 break
             if time.monotonic() >= deadline:
                 raise UnavailableError(
-                    f"other replicas have kept the adapter store busy for {PATIENCE_SECONDS:g} s, so nothing has "
+                    f"other replicas have kept the adapter store busy for {TURN_TIMEOUT_SECONDS:g} s, so nothing has "
                     "changed: retry later"
                 )
             time.sleep(_RETRY_SECONDS)
@@ -83,4 +83,4 @@ def _locked(path: Path, deadline: float) -> Iterator[None]:
             yield
         finally:
             with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do it, if the process has forked meanwhile
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing the file would not unlock it if the process has forked

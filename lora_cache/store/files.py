@@ -12,7 +12,10 @@ _FILES_AT_ONCE = 64
 
 
 def read_small_files(paths: Sequence[str]) -> Iterator[bytes]:
-    """Empty for one that cannot be read. A cold disk is asked for many at once, since each costs it a round trip."""
+    """Yields each file's contents, or no bytes if it cannot be read.
+
+    Many files are requested at once, because each costs a cold disk a round trip.
+    """
     for first in range(0, len(paths), _FILES_AT_ONCE):
         batch = paths[first : first + _FILES_AT_ONCE]
         opened, contents = {}, dict.fromkeys(batch, b"")
@@ -28,7 +31,7 @@ def read_small_files(paths: Sequence[str]) -> Iterator[bytes]:
 
 
 def write_file(path: Path, chunks: Iterable[bytes]) -> str:
-    """Returns the SHA-256 of what it wrote."""
+    """Writes and syncs a file, and returns the SHA-256 of its contents."""
     checksum = hashlib.sha256()
     with path.open("wb") as file:
         for chunk in chunks:
@@ -40,7 +43,7 @@ def write_file(path: Path, chunks: Iterable[bytes]) -> str:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """All or nothing, but sure to last only after `sync_folder`."""
+    """Replaces a file whole or not at all. The change is sure to survive power loss only after `sync_folder`."""
     temporary = path.with_name(path.name + TEMPORARY)
     try:
         write_file(temporary, [data])
@@ -57,7 +60,7 @@ def overwrite(path: Path, data_by_offset: Mapping[int, bytes]) -> None:
 
 
 def refresh_folder(path: Path) -> None:
-    """An NFS client trusts what it knows of a folder's names, and of those it lacks, until the folder is opened."""
+    """Opens a folder, which makes an NFS client forget what it had cached of the names that are and are not in it."""
     os.close(os.open(path, os.O_RDONLY))
 
 

@@ -1,4 +1,4 @@
-"""What the store says of one task id, and how that is written."""
+"""The record that the store keeps for each task id, and how it is encoded."""
 
 import contextlib
 import hashlib
@@ -17,18 +17,18 @@ _SAMPLED_VALUES = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The fields are the format: none is ever renamed, or given another meaning."""
+    """One stored adapter. The fields are the store's format, so none is ever renamed or given another meaning."""
 
     lora_task_id: int
     name: str
     name_claim: int  # of two records with one name, the higher claim has it
     pinned_in: str  # "device", "host" or ""
-    model: str  # for people; the fingerprint decides
+    model: str  # the base model's name, for people to read; the fingerprint decides which model it is
     model_fingerprint: str
     folder: str
     config_sha256: str
     weights_sha256: str
-    # What a listing needs, so that it reads no weights.
+    # The rest is what a listing needs, so that it reads no weights.
     values: int
     max_rank: int
     target_modules: list[str]
@@ -45,7 +45,7 @@ _FIELDS = [each.name for each in fields(Record)]
 
 
 def decode(data: bytes, lora_task_id: int) -> Record | None:
-    """None if it is damaged. Fields that a later release has added are passed over."""
+    """Returns the record, or None if it is damaged. Fields that a later release has added are ignored."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         line, checksum = data.splitlines()
         if hashlib.sha256(line).hexdigest().encode() == checksum:
@@ -57,7 +57,7 @@ def decode(data: bytes, lora_task_id: int) -> Record | None:
 
 
 def legible_name(damaged: bytes) -> str:
-    """The name in a damaged record, if that much is left of it."""
+    """Returns the name in a damaged record, or "" if it can no longer be read."""
     with contextlib.suppress(ValueError):
         if found := re.search(rb'"name": ("(?:[^"\\]|\\.)*")', damaged):
             name: str = json.loads(found[1])
@@ -66,7 +66,7 @@ def legible_name(damaged: bytes) -> str:
 
 
 def model_fingerprint(checkpoint: Checkpoint) -> str:
-    """Tells a model from its fine-tunes, wherever it lies and however it is sharded, by both ends of each matrix."""
+    """Hashes both ends of each matrix. That tells a model from its fine-tunes, whatever its folder or its sharding."""
     fingerprint = hashlib.sha256()
     with checkpoint.tensors() as tensors:
         for module in checkpoint.spec.targets:

@@ -1,4 +1,4 @@
-"""A store that several servers use at once. The records stay the only truth: the log says which to read again."""
+"""A store that several servers use at once. The records are the only truth; the log says which to read again."""
 
 import contextlib
 import errno
@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from lora_cache.errors import UnavailableError
 from lora_cache.store.change_log import SLOTS, ChangeLog
 from lora_cache.store.files import refresh_folder, sync_folder
-from lora_cache.store.store import Store, explained
+from lora_cache.store.store import Store, explain_write_errors
 
 
 class SharedStore(Store):
-    """Make changes inside `turn`, after `catch_up`. Any thread may call `is_behind`."""
+    """A store whose changes must be made inside `turn`, after `catch_up`. Any thread may call `is_behind`."""
 
     _LOCK_MODE = fcntl.LOCK_SH
     _changes_seen: int
@@ -21,16 +21,16 @@ class SharedStore(Store):
     @contextlib.contextmanager
     def turn(self, *, wait: bool = True) -> Iterator[None]:
         with contextlib.ExitStack() as held:
-            with explained():
+            with explain_write_errors():
                 held.enter_context(self._log.turn(wait=wait))
                 self._next_change, abandoned = divmod(self._log.ticks(), 2)
-                if abandoned:  # its writer was killed, before or after the rename: whichever it was now stands
+                if abandoned:  # a writer was killed during a change, which stands if it got as far as the rename
                     sync_folder(self._records)
                     self._end_change()
             yield
 
     def is_behind(self) -> bool:
-        with _explained_read():
+        with _explain_read_errors():
             if (ticks := self._log.ticks()) % 2:
                 with contextlib.suppress(UnavailableError), self.turn(wait=False):
                     ticks = self._log.ticks()
@@ -41,13 +41,15 @@ class SharedStore(Store):
 
         Outside a turn it may meet a change that has not ended. That record is read again when it has.
         """
-        with _explained_read():
+        with _explain_read_errors():
             if (end := self._log.ticks() // 2) == self._changes_seen:
                 return
             refresh_folder(self._records)
             if (ids := self._log.ids_between(self._changes_seen, end)) is None:
                 ids = {*self.records, *self.damaged, *(lora_task_id for lora_task_id, _ in self._list())}
-            contents = {lora_task_id: self._read_record(lora_task_id) for lora_task_id in ids | self._outbid}
+            contents = {
+                lora_task_id: self._read_record(lora_task_id) for lora_task_id in ids | self._ids_with_stale_names
+            }
         for lora_task_id in contents:
             self._forget(lora_task_id)
         for lora_task_id, data in contents.items():
@@ -55,13 +57,16 @@ class SharedStore(Store):
                 self._load(lora_task_id, data)
             elif os.path.exists(self._mark_path(lora_task_id)):
                 self.deleted_ids.add(lora_task_id)
-        self._unname_damaged()
+        self._drop_taken_names_of_damaged()
         self.deleted_ids -= self._needless_marks()
-        follow({*contents, *self._outbid})
+        follow({*contents, *self._ids_with_stale_names})
         self._changes_seen = end
 
     def _open(self) -> None:
-        """The scan may take long, so it holds up nobody. An upload lies wholly within a turn, and so is no leaving."""
+        """Opens the store. The scan may take long, so it happens outside a turn.
+
+        Leftovers are removed inside a turn, when no upload can be under way and be mistaken for one.
+        """
         self._log = ChangeLog(self.path)
         with self._log.turn():
             refresh_folder(self.path)
@@ -71,7 +76,7 @@ class SharedStore(Store):
         temporary_files, folders = self._scan()
         with self.turn():
             self.catch_up(lambda _: None)
-            self._remove_leavings(temporary_files, folders)
+            self._remove_leftovers(temporary_files, folders)
 
     @contextlib.contextmanager
     def _announced(self, lora_task_id: int) -> Iterator[None]:
@@ -81,9 +86,9 @@ class SharedStore(Store):
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):  # then the next turn ends it, whoever's that is
+            with contextlib.suppress(OSError):  # if this fails, the next replica to take a turn ends the change
                 if (ticks := self._log.ticks()) != 2 * self._next_change + 1:
-                    self._next_change = ticks // 2 + SLOTS  # the lock was lost just now: let all read everything again
+                    self._next_change = ticks // 2 + SLOTS  # the lock was lost, so make all replicas read everything
                 self._end_change()
 
     def _end_change(self) -> None:
@@ -96,13 +101,13 @@ class SharedStore(Store):
         except FileNotFoundError:
             return None
         except OSError as error:
-            if error.errno == errno.ESTALE and attempts:  # on NFS, a file that another machine replaces meanwhile
+            if error.errno == errno.ESTALE and attempts:  # on NFS, another machine has just replaced the file
                 return self._read_record(lora_task_id, attempts - 1)
             raise
 
 
 @contextlib.contextmanager
-def _explained_read() -> Iterator[None]:
+def _explain_read_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The store's folder. Each change takes effect at one rename or unlink of a record, so a crash leaves none by half."""
+"""The store's folder. Each change takes effect at one rename or unlink of a record, so a crash never leaves half."""
 
 import contextlib
 import errno
@@ -35,7 +35,7 @@ class DamagedError(LoraCacheError):
 
 
 class Store:
-    """Make one change at a time. `files` and `remove_folder` may be called beside it, from any thread."""
+    """An open store. It takes one change at a time, but any thread may call `files` and `remove_folder` meanwhile."""
 
     _LOCK_MODE = fcntl.LOCK_EX
 
@@ -45,22 +45,22 @@ class Store:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.records: dict[int, Record] = {}
         self.damaged: dict[int, str] = {}  # the ids whose records cannot be read, with their names where legible
-        self.deleted_ids: set[int] = set()  # only those that a server might otherwise pick again
+        self.deleted_ids: set[int] = set()  # the deleted ids that a server might otherwise pick again
         self._records, self._weights = self.path / "records", self.path / "weights"
         self._ids_by_name: dict[str, int] = {}
-        self._outbid: set[int] = set()  # ids whose files still hold a name that has moved on
+        self._ids_with_stale_names: set[int] = set()  # their files still hold a name that another id took
         try:
             with contextlib.ExitStack() as undo:
                 make_folder(self.path)
-                self._check_format()  # before anything is written in somebody else's folder
-                self._lock(undo.enter_context((self.path / LOCK).open("a+b")))  # NFS wants both kinds of access
+                self._check_format()  # first, so that nothing is written in somebody else's folder
+                self._lock(undo.enter_context((self.path / LOCK).open("a+b")))  # NFS locks need read and write
                 self._open()
                 self.close = undo.pop_all().close
         except OSError as error:
             raise InvalidArgumentError(f"cannot open the adapter store {self.path}: {error}") from None
 
     def files(self, record: Record) -> AdapterFiles:
-        """Raises unless both match their checksums."""
+        """Returns an adapter's two files, or raises `DamagedError` unless both match their checksums."""
         folder = self._weights / record.folder
         for name, checksum in ((CONFIG, record.config_sha256), (WEIGHTS, record.weights_sha256)):
             try:
@@ -72,15 +72,18 @@ class Store:
         return AdapterFiles((folder / CONFIG).read_bytes(), folder / WEIGHTS)
 
     def put(self, files: AdapterFiles, checked: Stamp, lora_task_id: int, name: str, **fields: Any) -> Record:
-        """Keeps the id's pin, and its name if none is given. Its old folder stays until `remove_folder`."""
+        """Stores an adapter, unless its files have changed since they were `checked`.
+
+        The id keeps its pin, and its name if none is given. Its old folder stays until `remove_folder`.
+        """
         folder, old = self._weights / uuid.uuid4().hex, self.records.get(lora_task_id)
-        with explained(), contextlib.ExitStack() as undo:
+        with explain_write_errors(), contextlib.ExitStack() as undo:
             folder.mkdir()
             undo.callback(self.remove_folder, folder.name)
             with files.weights.open("rb") as weights:
                 record = Record(
                     lora_task_id=lora_task_id,
-                    **self._naming(lora_task_id, name),
+                    **self._name_fields(lora_task_id, name),
                     pinned_in=old.pinned_in if old else "",
                     folder=folder.name,
                     config_sha256=write_file(folder / CONFIG, [files.config]),
@@ -95,21 +98,22 @@ class Store:
         return record
 
     def amend(self, lora_task_id: int, *, name: str = "", pinned_in: str | None = None) -> None:
+        """Changes a record's name or its pin, and leaves the adapter's files alone."""
         old = self.records[lora_task_id]
         pinned_in = old.pinned_in if pinned_in is None else pinned_in
-        if (record := replace(old, **self._naming(lora_task_id, name), pinned_in=pinned_in)) != old:
-            with explained():
+        if (record := replace(old, **self._name_fields(lora_task_id, name), pinned_in=pinned_in)) != old:
+            with explain_write_errors():
                 self._commit(record, contextlib.ExitStack())
 
     def delete(self, lora_task_id: int) -> None:
-        """Writes no bytes, so it works on a full disk. The folder stays until `remove_folder`."""
+        """Deletes a record without writing a byte, so even on a full disk. Its folder stays until `remove_folder`."""
         path, mark = self._record_path(lora_task_id), self._mark_path(lora_task_id)
-        with explained():
-            self._settle_names()
+        with explain_write_errors():
+            self._rewrite_stale_names()
             with self._announced(lora_task_id):
                 try:
                     os.replace(path, mark)
-                except FileNotFoundError:  # removed by hand
+                except FileNotFoundError:  # someone has removed the record by hand
                     mark.touch()
                 try:
                     sync_folder(self._records)
@@ -126,18 +130,18 @@ class Store:
                 self._mark_path(needless).unlink()
 
     def remove_folder(self, folder: str) -> None:
-        """For one that no record names. Whatever stays is removed at the next start."""
+        """Removes a folder of weights that no record names. If that fails, the next start removes it."""
         shutil.rmtree(self._weights / folder, ignore_errors=True)
 
     # Changing a record.
 
     def _commit(self, record: Record, undo: contextlib.ExitStack) -> None:
-        self._settle_names()
+        self._rewrite_stale_names()
         path = self._record_path(record.lora_task_id)
         before = path.read_bytes() if path.exists() else None
         with self._announced(record.lora_task_id):
             replace_file(path, record.encode())
-            undo.pop_all()  # from here on the record may last, whatever fails, and so must its folder
+            undo.pop_all()  # from here on the record may survive any failure, so its folder must stay
             try:
                 sync_folder(self._records)
             except OSError:
@@ -148,15 +152,15 @@ class Store:
                 raise
         self._forget(record.lora_task_id)
         self._remember(record)
-        self._unname_damaged()
+        self._drop_taken_names_of_damaged()
         with contextlib.suppress(OSError):
-            self._settle_names()
+            self._rewrite_stale_names()
 
     def _announced(self, lora_task_id: int) -> contextlib.AbstractContextManager[None]:
-        """Around each change to a record's file, for a store that has others to tell."""
+        """Surrounds each change to a record's file, so that a shared store can tell the other replicas."""
         return contextlib.nullcontext()
 
-    def _naming(self, lora_task_id: int, name: str) -> dict[str, Any]:
+    def _name_fields(self, lora_task_id: int, name: str) -> dict[str, Any]:
         old = self.records.get(lora_task_id)
         name = name or (old.name if old else self.damaged.get(lora_task_id, ""))
         holder = self.records[self._ids_by_name[name]] if name in self._ids_by_name else None
@@ -168,28 +172,32 @@ class Store:
             rival = self.records[self._ids_by_name[record.name]]
             loser, record = sorted((record, rival), key=lambda each: (each.name_claim, each.lora_task_id))
             self.records[loser.lora_task_id] = replace(loser, name="", name_claim=0)
-            self._outbid.add(loser.lora_task_id)
+            self._ids_with_stale_names.add(loser.lora_task_id)
         if record.name:
             self._ids_by_name[record.name] = record.lora_task_id
 
     def _forget(self, lora_task_id: int) -> None:
         self.damaged.pop(lora_task_id, None)
-        self._outbid.discard(lora_task_id)
+        self._ids_with_stale_names.discard(lora_task_id)
         if record := self.records.pop(lora_task_id, None):
             self._ids_by_name.pop(record.name, None)
 
-    def _unname_damaged(self) -> None:
+    def _drop_taken_names_of_damaged(self) -> None:
         self.damaged = {each: "" if name in self._ids_by_name else name for each, name in self.damaged.items()}
 
-    def _settle_names(self) -> None:
-        """Before any other change, or a name could fall back to its old id when the new one gives it up."""
-        for lora_task_id in sorted(self._outbid):
+    def _rewrite_stale_names(self) -> None:
+        """Rewrites the records that have lost their names.
+
+        This comes before any other change, or a name could fall back to its old id when the new one gives it up.
+        """
+        for lora_task_id in sorted(self._ids_with_stale_names):
             with self._announced(lora_task_id):
                 replace_file(self._record_path(lora_task_id), self.records[lora_task_id].encode())
                 sync_folder(self._records)
-            self._outbid.remove(lora_task_id)
+            self._ids_with_stale_names.remove(lora_task_id)
 
     def _needless_marks(self) -> set[int]:
+        """Returns the deleted ids that no server would pick again even without their `.deleted` files."""
         highest = max((each for each in self.deleted_ids if each < _SMALL_IDS), default=0)
         return {each for each in self.deleted_ids if not highest <= each < _UNREACHABLE_IDS}
 
@@ -217,7 +225,7 @@ class Store:
 
     def _open(self) -> None:
         self._create()
-        self._remove_leavings(*self._scan())
+        self._remove_leftovers(*self._scan())
 
     def _check_format(self) -> None:
         names = os.listdir(self.path)
@@ -238,7 +246,7 @@ class Store:
                 f"the adapter store {self.path} has format version {version}, and this release reads versions up to "
                 f"{FORMAT_VERSION}: upgrade lora-cache"
             )
-        if "records" not in names and "weights" in names:  # every adapter's files would be taken for leavings
+        if "records" not in names and "weights" in names:  # every adapter's files would be taken for leftovers
             raise InvalidArgumentError(f"{self._records} is missing: restore it from a backup")
 
     def _create(self) -> None:
@@ -249,12 +257,12 @@ class Store:
         make_folder(self._weights)
 
     def _list(self) -> list[tuple[int, str]]:
-        """The task id and the ending of each file of ours in records/."""
+        """Returns the task id and the ending of each of the store's own files in records/."""
         matches = filter(None, map(_RECORD_FILE.fullmatch, os.listdir(self._records)))
         return [(int(found[1]), found[2]) for found in matches if int(found[1]) < 2**64]
 
     def _scan(self) -> tuple[list[Path], set[str]]:
-        """Reads the records. Gives the temporary ones and the folders of weights, where a crash's leavings are."""
+        """Reads the records. Returns the temporary files and the folders of weights, which may be left by a crash."""
         # A killed server may have left a rename unsynced, and what follows relies on it.
         sync_folder(self._records)
         paths, temporary_files = {}, []
@@ -267,7 +275,7 @@ class Store:
                 temporary_files.append(self._records / f"{lora_task_id}.{ending}")
         for lora_task_id, data in zip(paths, read_small_files([*paths.values()]), strict=True):
             self._load(lora_task_id, data)
-        self._unname_damaged()
+        self._drop_taken_names_of_damaged()
         return temporary_files, set(os.listdir(self._weights))
 
     def _load(self, lora_task_id: int, data: bytes) -> None:
@@ -276,16 +284,17 @@ class Store:
         else:
             self.damaged[lora_task_id] = legible_name(data)
 
-    def _remove_leavings(self, temporary_files: list[Path], folders: set[str]) -> None:
+    def _remove_leftovers(self, temporary_files: list[Path], folders: set[str]) -> None:
         for path in temporary_files:
             path.unlink(missing_ok=True)
-        if not self.damaged:  # or a folder that seems to be nobody's may be theirs
+        if not self.damaged:  # a folder that no record names may belong to a damaged one
             for folder in filter(FOLDER_NAME.fullmatch, folders - {record.folder for record in self.records.values()}):
                 self.remove_folder(folder)
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def explain_write_errors() -> Iterator[None]:
+    """Turns an `OSError` into the error that the caller of a change gets."""
     try:
         yield
     except OSError as error:

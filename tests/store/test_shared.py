@@ -326,7 +326,7 @@ def test_a_start_leaves_an_upload_in_progress_alone(replica, folder, adapters, o
 def test_a_hung_writer_holds_up_only_other_changes(replica, adapters, outputs, monkeypatch):
     hung, other = replica(), replica()
     hung.upload_adapter(adapters[0], lora_task_id=1)
-    monkeypatch.setattr(change_log, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(change_log, "TURN_TIMEOUT_SECONDS", 0.05)
     arrived, resume = pause_at(monkeypatch, os, "replace")
     with ThreadPoolExecutor(1) as threads:
         uploading = threads.submit(hung.upload_adapter, adapters[1], lora_task_id=2)

@@ -339,7 +339,7 @@ def test_a_file_is_no_store(model, adapters):
         open_engine(model, adapters[0] / CONFIG)
 
 
-def test_a_start_removes_a_crashs_leavings_and_nothing_else(folder):
+def test_a_start_removes_a_crashs_leftovers_and_nothing_else(folder):
     (folder / "lost+found").mkdir(parents=True)
     (folder / ".DS_Store").touch()
     Store(folder).close()
