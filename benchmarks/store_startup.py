@@ -12,6 +12,7 @@ from pathlib import Path
 from servers import DEFAULT_MODEL
 
 from lora_cache import Engine, Sampling
+from lora_cache.engine import handle_of
 from lora_cache.models.checkpoint import read_spec
 from lora_cache.store.store import CONFIG, WEIGHTS, Store
 from server.bench.adapters import random_adapter
@@ -78,7 +79,10 @@ def main() -> None:
         with start(folder) as engine:
             for lora_task_id in range(1, 1 + (reads := min(20, options.adapters))):
                 engine.generate([5], lora_task_id=lora_task_id, sampling=Sampling(max_tokens=1))
-            milliseconds, size = 1000 * engine.timings.disk_read.total_seconds / reads, engine.get_adapter(1).size_bytes
+            milliseconds, size = (
+                1000 * handle_of(engine).timings.disk_read.total_seconds / reads,
+                engine.get_adapter(1).size_bytes,
+            )
             print(f"From the store's cached files to the host tier: {milliseconds:.1f} ms for {size:,} bytes")
 
 

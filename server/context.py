@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
 
+from lora_cache.engine import handle_of
 from lora_cache.errors import ResourceExhaustedError, UnavailableError
 from lora_cache.messages import Adapter
 from server.access import Access
@@ -65,7 +66,7 @@ class ServerContext:
     def serving(self) -> bool:
         if self.relay:
             return self.relay.ready and not self.draining
-        return self.loaded_engine is not None and not self.draining and self.loaded_engine.failure is None
+        return self.loaded_engine is not None and not self.draining and handle_of(self.loaded_engine).failure is None
 
     @contextmanager
     def call(self, authorization: str | None, *, admin: bool = False) -> Iterator["Engine"]:
@@ -86,7 +87,7 @@ class ServerContext:
 
     async def submit(self, submit: Callable[[], "Generation"], request_bytes: int, task_id: int | None) -> "Generation":
         """Runs a function that calls `engine.submit`, in a thread if the request is large or needs the store."""
-        if request_bytes <= _INLINE_REQUEST_BYTES and not self.engine.may_be_elsewhere(task_id):
+        if request_bytes <= _INLINE_REQUEST_BYTES and not handle_of(self.engine).needs_store_lookup(task_id):
             return submit()
         submitting = asyncio.get_running_loop().run_in_executor(None, submit)
         try:

@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING
 from lora_cache.adapters.config import PeftConfig, parse_config
 from lora_cache.adapters.files import TENSORRT_CONFIG, AdapterFiles
 from lora_cache.catalog.names import check_name
+from lora_cache.engine import handle_of
 from lora_cache.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 from lora_cache.messages import Adapter
 from lora_cache.units import MIB, format_exact
@@ -76,13 +77,13 @@ async def receive_upload(
 def _admit(engine: "Engine", header: UploadHeader) -> IO[bytes]:
     """Opens the file to stage an upload in. An upload that could never work is refused now, before it is all sent."""
     check_name(header.name)
-    model = engine.find_model(header.model)
+    model = handle_of(engine).find_model(header.model)
     if (config := parse_config(header.config)).values != TENSORRT_CONFIG:
         PeftConfig(config)
     if header.weights_bytes == 0:
         raise InvalidArgumentError("the weights file is empty: the upload's header says that weights_bytes is 0")
     # A file can be larger than its adapter: its values may be wider, and PEFT may add copies of the embeddings.
-    memory = engine.memory
+    memory = handle_of(engine).memory
     values = (memory.host_cache_bytes + 2 * model.memory.weight_bytes) * memory.tensor_parallel // model.dtype.itemsize
     if header.weights_bytes > values * _WIDEST_VALUE_BYTES + _LARGEST_SAFETENSORS_HEADER_BYTES:
         raise InvalidArgumentError(

@@ -6,7 +6,6 @@ import lora_cache
 from tests.support.paths import ROOT
 
 PAGE = (ROOT / "docs/api.md").read_text()
-NOT_PROMISED = re.search(r"for the server's own use:(.*?);", PAGE, re.DOTALL)[1]
 
 
 def public_names(value):
@@ -22,5 +21,5 @@ def test_every_export_and_method_is_on_the_page():
     assert public_names(lora_cache.AsyncClient) == public_names(lora_cache.Client)
 
 
-def test_what_only_an_engine_has_is_listed_as_not_public(server):
-    assert public_names(server.engine) ^ public_names(server.client) == names_in(NOT_PROMISED)
+def test_an_engine_has_just_a_clients_methods(server):
+    assert public_names(server.engine) == public_names(server.client)

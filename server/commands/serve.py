@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from typer import Argument, BadParameter, Exit, Option
 
+from lora_cache.engine import handle_of
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, LoraCacheError
 from lora_cache.security import Tls
 from lora_cache.settings import Settings
@@ -155,16 +156,16 @@ def _serve_until_signalled(fronts: "Fronts", engine: "Engine", grace_seconds: in
     with contextlib.suppress(KeyboardInterrupt):
         fronts.serve(engine)
         print(f"lora-cache is ready on {fronts.address}", flush=True)
-        while engine.failure is None:
+        while handle_of(engine).failure is None:
             # The sleep is short, because a signal that lands on another thread is handled only when this one wakes.
             time.sleep(0.1)
-    if engine.failure is None and (calls := fronts.drain(0)):
+    if handle_of(engine).failure is None and (calls := fronts.drain(0)):
         logger.info("Calls under way: %d. They have %d s, or until a second signal", calls, grace_seconds)
         if calls := fronts.drain(grace_seconds):
             logger.warning("the grace period is over; calls cut off: %d", calls)
-    if engine.failure is not None:
+    if handle_of(engine).failure is not None:
         fronts.drain(_FAILURE_GRACE_SECONDS)
-        logger.error("exiting, because %s", engine.failure)
+        logger.error("exiting, because %s", handle_of(engine).failure)
         raise Exit(1)
 
 
@@ -186,7 +187,7 @@ def _load_adapters(engine: "Engine", adapters: Sequence[_StartingAdapter]) -> No
     from lora_cache.adapters.sources import open_source
     from server.commands.base_model import base_model_of
 
-    loaded_ids, names = set(), [model.name for model in engine.models]
+    loaded_ids, names = set(), [model.name for model in handle_of(engine).models]
     for label, source, lora_task_id in adapters:
         try:
             with open_source(source) as files:

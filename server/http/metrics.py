@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Metric, generate_latest
 
+from lora_cache.engine import handle_of
 from lora_cache.engine.timings import BUCKET_SECONDS, Activity, Histogram, Timings
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import CacheStats, FinishReason
 
 if TYPE_CHECKING:
-    from lora_cache import Engine
+    from lora_cache.engine.handle import EngineHandle
     from server.context import ServerContext
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -71,7 +72,7 @@ class Metrics:
 
     async def activity(self) -> Activity:
         """Returns a recent snapshot. A caller waits out a long step only if there is no snapshot at all."""
-        engine, now = self._context.engine, time.monotonic()
+        engine, now = handle_of(self._context.engine), time.monotonic()
         if now >= self._fresh_until and self._refresh is None:
             self._refresh = asyncio.create_task(self._take_snapshot(engine))
             # Nobody may await the task, so its error is collected here to keep asyncio from logging it.
@@ -89,7 +90,7 @@ class Metrics:
 
     async def render(self) -> bytes:
         """Returns the page, in Prometheus's text format."""
-        activity, engine = await self.activity(), self._context.engine
+        activity, engine = await self.activity(), handle_of(self._context.engine)
         if activity is not self._page_of:
             stats, now = activity.stats, time.monotonic()
             if now >= self._details_until or not stats.running_requests:
@@ -100,7 +101,7 @@ class Metrics:
             self._page_of = activity
         return self._page
 
-    async def _take_snapshot(self, engine: "Engine") -> None:
+    async def _take_snapshot(self, engine: "EngineHandle") -> None:
         try:
             self._activity = activity = await asyncio.to_thread(engine.activity)
             adapters = len(activity.device_adapters) + activity.stats.waiting_requests
@@ -116,7 +117,7 @@ class Metrics:
             self._texts[family.name] = family, generate_latest(family)
         return self._texts[family.name][1]
 
-    def _adapter_lists(self, engine: "Engine", activity: Activity) -> bytes:
+    def _adapter_lists(self, engine: "EngineHandle", activity: Activity) -> bytes:
         lists = activity.device_adapters, activity.waiting_adapters, _adapter_capacity(engine, activity.stats)
         if lists != self._lists:
             labels = {
@@ -130,14 +131,14 @@ class Metrics:
         return self._lists_text
 
 
-def _adapter_capacity(engine: "Engine", stats: CacheStats) -> int:
+def _adapter_capacity(engine: "EngineHandle", stats: CacheStats) -> int:
     """Returns how many adapters of the mean size the device tier holds. This stands in for vLLM's count of slots."""
     if not stats.host.adapter_bytes:
         return engine.models[0].limits.max_batch_size
     return stats.device.capacity_bytes * stats.host.adapters.resident // stats.host.adapter_bytes
 
 
-def _comma_separated(engine: "Engine", names: Sequence[str]) -> str:
+def _comma_separated(engine: "EngineHandle", names: Sequence[str]) -> str:
     """Joins adapters' names for a label.
 
     A router splits the label at commas and trims each name, with no escapes. So a name that this would change is listed

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from lora_cache.engine import handle_of
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from server.context import ServerContext
@@ -14,7 +15,7 @@ _LONGER_THAN_ANY_NAME = 300
 
 
 def is_base_model(engine: "Engine", name: str) -> bool:
-    return any(model.name == name for model in engine.models)
+    return any(model.name == name for model in handle_of(engine).models)
 
 
 def model_name_of(engine: "Engine", adapter: Adapter) -> str:
@@ -28,9 +29,9 @@ async def find_task_id(engine: "Engine", id_or_name: str, *, latest: bool = Fals
     Unless `latest` is set, a name that another replica has just moved may still give its old id.
     """
     task_id = parse_task_id(id_or_name)
-    if task_id is None and (latest or (task_id := engine.known_task_id(id_or_name)) is None):
+    if task_id is None and (latest or (task_id := handle_of(engine).known_task_id(id_or_name)) is None):
         # This asks the engine's thread, which alone can say when and why a missing adapter left.
-        return await asyncio.to_thread(engine.task_id_of, id_or_name[:_LONGER_THAN_ANY_NAME])
+        return await asyncio.to_thread(handle_of(engine).task_id_of, id_or_name[:_LONGER_THAN_ANY_NAME])
     return task_id
 
 

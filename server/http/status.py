@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from lora_cache.engine import handle_of
 from server.context import ServerContext
 from server.http.metrics import CONTENT_TYPE, Metrics
 from server.http.replies import json_reply, with_task_id_as_text
@@ -47,7 +48,7 @@ class StatusRoutes:
     async def page_data(self, request: Request) -> Response:
         """Returns the figures that the status page draws. This route is not part of the public API."""
         activity = await self._metrics.activity()
-        stats, timings = asdict(activity.stats), self._context.engine.timings
+        stats, timings = asdict(activity.stats), handle_of(self._context.engine).timings
         stats["adapter_evictions"] = list(map(with_task_id_as_text, stats["adapter_evictions"]))
         for tier, size_bytes in activity.pinned_kv_bytes.items():
             stats[tier]["pinned_kv_bytes"] = size_bytes

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
+from lora_cache.engine import handle_of
 from lora_cache.engine.prompts import MAX_PROMPT_BYTES_PER_TOKEN
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.units import MIB
@@ -81,7 +82,7 @@ class TokenizerRoutes:
         engine = self._context.engine
         if name is not None and not is_base_model(engine, name):
             name = (await find_adapter(self._context, name)).model
-        return engine.find_model(name or "")
+        return handle_of(engine).find_model(name or "")
 
 
 def _parse_tokenize_request(values: object) -> _TokenizeRequest:

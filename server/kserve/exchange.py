@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from cachetools import LRUCache
 
 from lora_cache.adapters.files import tensorrt_files
+from lora_cache.engine import handle_of
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.wire import MAX_REQUEST_BYTES
 from server.context import ServerContext
@@ -45,7 +46,7 @@ class SharedState:
         with self._lock:
             digest = self._digests_by_hash.get(hashed.digest())
         assert request.lora_task_id is not None
-        generation, digest = engine.submit_with_adapter(
+        generation, digest = handle_of(engine).submit_with_adapter(
             request.prompt, request.sampling, request.lora_task_id, tensorrt_files(weights, table), digest
         )
         with self._lock:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from lora_cache.engine import handle_of
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Sampling
 from server.kserve import kserve_pb2 as pb
@@ -47,7 +48,7 @@ def read_request(model: Model, inputs: Mapping[str, Array], wanted: list[str], e
         raise InvalidArgumentError(f"max_tokens (request_output_len) must be at least 1, not {max_tokens}")
     if "text_input" in model.inputs:
         prompt: str | list[int] = _text("text_input", scalar("text_input"))
-        tokenizer = engine.find_model(lora_task_id=scalar("lora_task_id")).tokenizer
+        tokenizer = handle_of(engine).find_model(lora_task_id=scalar("lora_task_id")).tokenizer
         stops, stop_sequences = _stop_words(inputs.get("stop_words"), tokenizer)
     else:
         prompt = _input_ids(inputs["input_ids"], scalar("input_lengths"))

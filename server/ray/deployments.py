@@ -15,6 +15,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 import lora_cache
+from lora_cache.engine import handle_of
 from lora_cache.errors import LoraCacheError
 from server.commands.serve import allow_many_connections, build_fronts
 from server.gc_tuning import tune_gc_for_serving
@@ -101,18 +102,18 @@ class Replica(_Server):
 
     async def record_routing_stats(self) -> Report:
         try:
-            return await asyncio.to_thread(lambda: report_of(*self._engine.held_task_ids()))
+            return await asyncio.to_thread(lambda: report_of(*handle_of(self._engine).held_task_ids()))
         except LoraCacheError:
             return FAILED
 
     async def check_health(self) -> None:
-        if failure := self._engine.failure:
+        if failure := handle_of(self._engine).failure:
             raise RuntimeError(str(failure))
 
     async def task_id_of(self, name: str) -> int | None:
-        if (task_id := self._engine.known_task_id(name)) is None:
+        if (task_id := handle_of(self._engine).known_task_id(name)) is None:
             with contextlib.suppress(LoraCacheError):
-                return await asyncio.to_thread(self._engine.task_id_of, name)
+                return await asyncio.to_thread(handle_of(self._engine).task_id_of, name)
         return task_id
 
 

@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lora_cache import AlreadyExistsError, Client, Engine, InvalidArgumentError, NotFoundError, Tier
+from lora_cache.engine import handle_of
 from server import cli
 from tests.server.http.clients import form_of, openai_client, web_client
 from tests.server.kserve.calls import connect, text_inputs, text_of
@@ -91,7 +92,7 @@ def test_one_models_odd_sizes_do_not_upset_anothers_kernels(tmp_path, kernels):
     shifting = make_adapter(tmp_path / "a", odd, r=1, target_modules=["lm_head"])
     shifted = make_adapter(tmp_path / "b", even, r=2)
     with small_engine([odd, even], kernels) as engine:
-        assert [model.memory.spec.alignment_values for model in engine.models] == [1, 1]
+        assert [model.memory.spec.alignment_values for model in handle_of(engine).models] == [1, 1]
         for model, adapter in ((odd, shifting), (even, shifted)):
             uploaded = engine.upload_adapter(adapter, model=str(model))
             answer = engine.generate(PROMPT[:9], lora_task_id=uploaded.lora_task_id, sampling=exactly(2))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lora_cache import Sampling
+from lora_cache.engine import handle_of
 from tests.support.parity import PROMPT, TOLERANCE, small_engine
 from tests.support.tiny import make_adapter, make_model, peft_greedy
 
@@ -17,7 +18,7 @@ def test_adapters_and_kv_that_churn_through_a_small_tier(tmp_path):
     sampling = Sampling(max_tokens=TOKENS, ignore_eos=True, logprobs=True)
     with small_engine(model, "triton", device_cache="256KiB", max_model_len=64) as engine:
         uploads = [engine.upload_adapter(adapter) for adapter in adapters]
-        assert sum(each.size_bytes for each in uploads) > engine.memory.device_cache_bytes
+        assert sum(each.size_bytes for each in uploads) > handle_of(engine).memory.device_cache_bytes
         running = [engine.submit(PROMPT, lora_task_id=each.lora_task_id, sampling=sampling) for each in uploads * 4]
         for generation, (token_ids, logprobs) in zip(running, expected * 4, strict=True):
             completion = generation.result()

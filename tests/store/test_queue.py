@@ -15,6 +15,7 @@ from lora_cache import (
     Tier,
     UnavailableError,
 )
+from lora_cache.engine import handle_of
 from lora_cache.messages import Bottleneck
 from lora_cache.scheduler.disk_queue import MAX_OVERTAKES
 from lora_cache.store.store import Store
@@ -71,7 +72,7 @@ def test_waiting_requests_are_counted_bounded_and_free_to_leave(filled, slow_dis
             answer(engine, None)
         assert (engine.stats().waiting_requests, engine.stats().host.adapters.misses) == (2, 4)
         assert (engine.get_adapter(0).active_requests, engine.get_adapter(0).tiers) == (2, (Tier.DISK,))
-        assert engine.activity().waiting_adapters == ["0"]
+        assert handle_of(engine).activity().waiting_adapters == ["0"]
         wait_until(lambda: engine.stats().bottleneck is Bottleneck.ADAPTER_LOADING)
         assert "--host-cache" in engine.stats().advice
         cancelled.cancel()
@@ -189,7 +190,7 @@ def test_every_answer_is_right_under_churn(filled, folder, adapters, outputs):
         with ThreadPoolExecutor(6) as threads:
             assert sum(threads.map(act, range(6))) > 30
         assert_drains(engine)
-        assert stored_now(folder) == served(engine) and engine.timings.disk_read_failures == 0
+        assert stored_now(folder) == served(engine) and handle_of(engine).timings.disk_read_failures == 0
         wait_until(lambda: len(weights_folders(folder)) == len(served(engine)))
         in_ram = [each.size_bytes for each in engine.list_adapters() if Tier.HOST in each.tiers]
         assert engine.stats().host.adapter_bytes == sum(in_ram)

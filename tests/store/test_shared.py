@@ -18,6 +18,7 @@ import pytest
 from lora_cache import AlreadyExistsError, InvalidArgumentError, LoraCacheError, NotFoundError, Tier, UnavailableError
 from lora_cache.adapters.sources import open_source
 from lora_cache.catalog.names import FIRST_PICKED_ID
+from lora_cache.engine import handle_of
 from lora_cache.engine.admin import follower as replica_follower
 from lora_cache.store import change_log, files
 from lora_cache.store.shared import SharedStore
@@ -143,7 +144,7 @@ def test_a_new_adapter_of_a_second_model_is_tokenised_for_it(replica, model, tmp
     writer.upload_adapter(adapter, lora_task_id=1, name="a")
     assert [answer(both, 1)] == outputs_of(second, [adapter])
     with pytest.raises(NotFoundError, match="another base model"):
-        first_only.task_id_of("a")
+        handle_of(first_only).task_id_of("a")
     both.delete_adapter(1)
     assert first_only.upload_adapter(make_adapter(tmp_path / "ours", model, 0), lora_task_id=1, name="a").name == "a"
     assert served(writer) == {} and both.get_adapter(1).model == str(model)
@@ -162,14 +163,16 @@ def test_each_change_arrives_unasked_within_the_stated_time(replica, adapters, o
         wait_until(lambda: len(looks) >= enough)
 
     after_two_looks(lambda: writer.upload_adapter(adapters[0], lora_task_id=1, name="a"))
-    assert reader.known_task_id("a") == 1 and answer(reader, 1) == outputs[0]
+    assert handle_of(reader).known_task_id("a") == 1 and answer(reader, 1) == outputs[0]
     after_two_looks(lambda: writer.pin_adapter(1))
     assert reader.stats().device.pinned_bytes
     after_two_looks(lambda: writer.upload_adapter(adapters[1], lora_task_id=1, name="b", replace=True))
-    assert (reader.known_task_id("a"), reader.known_task_id("b")) == (None, 1) and answer(reader, 1) == outputs[1]
+    assert (handle_of(reader).known_task_id("a"), handle_of(reader).known_task_id("b")) == (None, 1) and answer(
+        reader, 1
+    ) == outputs[1]
     assert reader.stats().device.pinned_bytes
     after_two_looks(lambda: writer.delete_adapter(1))
-    assert reader.known_task_id("b") is None and not reader.stats().host.adapter_bytes
+    assert handle_of(reader).known_task_id("b") is None and not reader.stats().host.adapter_bytes
     with pytest.raises(NotFoundError, match="was deleted"):
         answer(reader, 1)
 
@@ -250,7 +253,7 @@ def test_following_a_change_reads_one_record_however_many_there_are(replica, fol
         patch.setattr(SharedStore, "_read_record", lambda store, each: reads.append(each) or read(store, each))
         for forbidden in ("listdir", "scandir", "stat"):
             patch.setattr(os, forbidden, None)
-        assert reader.task_id_of("a") == reader.task_id_of("a") == 1
+        assert handle_of(reader).task_id_of("a") == handle_of(reader).task_id_of("a") == 1
     assert reads == [1] and len(reader.list_adapters()) == 192
 
 
@@ -263,7 +266,7 @@ def test_a_request_whose_files_have_just_gone_comes_after_the_change(
     writer.upload_adapter(adapters[0], lora_task_id=1)
     reader, resume = replica(), threading.Event()
     if moment == "after the checksums":
-        arrived, resume = pause_at(monkeypatch, reader.models[0], "read_adapter")
+        arrived, resume = pause_at(monkeypatch, handle_of(reader).models[0], "read_adapter")
         requests = [ask(reader, 1), ask(reader, 1)]
         assert arrived.wait(60)
     writer.delete_adapter(1) if change == "delete" else writer.upload_adapter(adapters[1], lora_task_id=1, replace=True)
@@ -271,7 +274,7 @@ def test_a_request_whose_files_have_just_gone_comes_after_the_change(
     for request in [ask(reader, 1)] if moment == "before the request" else requests:
         with pytest.raises(NotFoundError, match="was deleted") if change == "delete" else nullcontext():
             assert output(request.result()) == outputs[1]
-    assert not reader.timings.disk_read_failures and "damaged" not in caplog.text
+    assert not handle_of(reader).timings.disk_read_failures and "damaged" not in caplog.text
     assert not reader.stats().host.pinned_bytes
 
 
@@ -296,7 +299,7 @@ def test_a_request_that_brought_its_weights_runs_on_no_others(replica, adapters,
     arrived, resume = pause_at(monkeypatch, Store, "files")
     holding_the_ram = ask(reader, 2)
     assert arrived.wait(60)
-    request, _ = reader.submit_with_adapter(PROMPT, exactly(TOKENS), 1, open_source(adapters[0]), None)
+    request, _ = handle_of(reader).submit_with_adapter(PROMPT, exactly(TOKENS), 1, open_source(adapters[0]), None)
     writer.upload_adapter(adapters[1], lora_task_id=1, replace=True)
     resume.set()
     holding_the_ram.result()

@@ -20,6 +20,7 @@ from lora_cache import (
     Tier,
 )
 from lora_cache.catalog.names import FIRST_PICKED_ID
+from lora_cache.engine import handle_of
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.store.record import model_fingerprint
 from lora_cache.store.store import MARKER, Store
@@ -64,7 +65,7 @@ def test_every_change_outlasts_a_restart_which_reads_no_weights(start, folder, a
         assert engine.list_adapters() == [replace(each, tiers=(Tier.DISK,)) for each in before]
         monkeypatch.undo()
         assert [answer(engine, each) for each in (0, 2**64 - 1, 5)] == [outputs[0], outputs[1], outputs[3]]
-        assert engine.task_id_of("sql") == 5
+        assert handle_of(engine).task_id_of("sql") == 5
         assert engine.upload_adapter(adapters[0]).lora_task_id == FIRST_PICKED_ID + 1  # one was deleted
 
 
@@ -170,7 +171,7 @@ def test_every_layout_comes_back_into_scattered_bytes(start, model, adapters, tm
         expected, pieces = dict(zip(ids, outputs_of(model, sources), strict=True)), set()
         for lora_task_id in [*ids, *reversed(ids), *ids[1:], ids[0]]:
             assert answer(engine, lora_task_id) == expected[lora_task_id]
-            pieces.add(len(engine._catalog.names.version(lora_task_id).extents))
+            pieces.add(len(handle_of(engine)._catalog.names.version(lora_task_id).extents))
     assert max(pieces) > 1
 
 
@@ -201,7 +202,7 @@ def test_another_models_adapters_are_neither_served_nor_touched(start, folder, a
         assert engine.list_adapters() == [] and "2 stored adapters belong to another base model" in caplog.text
         for error, call in [
             (NotFoundError, lambda: answer(engine, 1)),
-            (NotFoundError, lambda: engine.task_id_of("sql")),
+            (NotFoundError, lambda: handle_of(engine).task_id_of("sql")),
             (NotFoundError, lambda: engine.delete_adapter(1)),
             (NotFoundError, lambda: engine.unpin_adapter(1)),
             (AlreadyExistsError, lambda: engine.upload_adapter(adapters[1], lora_task_id=1, replace=True)),

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from lora_cache.engine import handle_of
 from lora_cache.messages import Adapter
 from lora_cache.wire import MAX_PAGE_SIZE
 from server.context import ServerContext
@@ -21,7 +22,7 @@ from server.http.replies import json_reply
 class OpenAiRoutes:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
-        self._bases = {model.name: model for model in context.engine.models}
+        self._bases = {model.name: model for model in handle_of(context.engine).models}
         self._spellings = {name: Spelling(model.tokenizer) for name, model in self._bases.items()}
         self._started_at = int(time.time())
 

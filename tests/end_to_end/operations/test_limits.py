@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from lora_cache import InvalidArgumentError, NotFoundError, ResourceExhaustedError, Sampling, wire
-from lora_cache.engine import prompts
+from lora_cache.engine import handle_of, prompts
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
 from server import context, staging
@@ -23,8 +23,8 @@ def upload_header(folder, weights_bytes):
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(server, monkeypatch):
-    monkeypatch.setattr(server.engine.models[0], "tokenizer", None)
-    positions = server.engine.models[0].stats.max_model_len
+    monkeypatch.setattr(handle_of(server.engine).models[0], "tokenizer", None)
+    positions = handle_of(server.engine).models[0].stats.max_model_len
     half = "é" * (prompts.MAX_PROMPT_BYTES_PER_TOKEN * positions // 4)
     for prompt, cause in [
         (half + half + "x", "bytes; the limit is 3,200,000"),

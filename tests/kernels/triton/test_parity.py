@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lora_cache.engine import handle_of
 from lora_cache.kernels.triton.launch_table import LaunchSettings
 from tests.support.kernel_cases import (
     LIMITS,
@@ -108,5 +109,5 @@ def test_the_engine_equals_peft(tmp_path):
         make_adapter(tmp_path / "dora", model, 2, r=17, use_dora=True, target_modules=["q_proj", "down_proj"]),
     ]
     with small_engine(model, "triton", max_batch_size=4) as engine:
-        assert engine.memory.device.type == DEVICE
+        assert handle_of(engine).memory.device.type == DEVICE
         assert_equal_to_peft(engine, model, adapters, prompt=PROMPT[:18], tokens=3)

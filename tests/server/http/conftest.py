@@ -1,5 +1,6 @@
 import pytest
 
+from lora_cache.engine import handle_of
 from tests.server.http.clients import openai_client
 
 
@@ -13,4 +14,4 @@ def api(server, adapter_folders):
 
 @pytest.fixture
 def base(server):
-    return server.engine.models[0].stats.name
+    return handle_of(server.engine).models[0].stats.name

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from lora_cache.engine import handle_of
 from server.fronts import Fronts
 from tests.server.http.clients import form_of, openai_client, refusal, start_post, web_client
 from tests.support.serving import assert_drains, fronts_of, serving, wait_for_requests, wait_until
@@ -130,7 +131,7 @@ def test_from_start_to_stop(api, server, caplog):
 def test_a_full_queue_is_a_rate_limit(long_model):
     with serving(long_model, max_batch_size=1, max_waiting_requests=1) as small, openai_client(small) as api:
         request = {
-            "model": small.engine.models[0].stats.name,
+            "model": handle_of(small.engine).models[0].stats.name,
             "messages": CHAT["messages"],
             "extra_body": {"ignore_eos": True},
         }

@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lora_cache.engine import handle_of
 from server.http import metrics
 from tests.support.serving import ENDLESS, exactly, serving, wait_for_requests, wait_until
 
@@ -119,7 +120,7 @@ def test_what_a_router_reads(long_model, adapter_folders, monkeypatch):
 def test_scrapes_share_one_snapshot_and_do_not_wait_for_it(long_model, monkeypatch):
     with serving(long_model) as server:
         rendered, snapshots, step_ended = [], [], threading.Event()
-        activity, render = server.engine.activity, metrics.generate_latest
+        activity, render = handle_of(server.engine).activity, metrics.generate_latest
         before = Page(server).samples
         monkeypatch.setattr(metrics, "generate_latest", lambda family: rendered.append(family.name) or render(family))
 
@@ -128,7 +129,7 @@ def test_scrapes_share_one_snapshot_and_do_not_wait_for_it(long_model, monkeypat
             step_ended.wait()
             return activity()
 
-        monkeypatch.setattr(server.engine, "activity", after_a_long_step)
+        monkeypatch.setattr(handle_of(server.engine), "activity", after_a_long_step)
         try:
             page_when(server, lambda _: snapshots)
             assert [Page(server).samples for _ in range(5)] == [before] * 5 and len(snapshots) == 1

@@ -11,6 +11,7 @@ from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from lora_cache import InvalidArgumentError
+from lora_cache.engine import handle_of
 from lora_cache.models.tokenizer import Tokenizer
 from server.http.body import MAX_REQUEST_BYTES
 from server.http.openai.spelling import Spelling
@@ -35,7 +36,7 @@ def chat(api, messages=CHAT, *, extra=None, **options):
 
 
 def token_of(server, text):
-    (token_id,) = server.engine.models[0].tokenizer.encode(text)
+    (token_id,) = handle_of(server.engine).models[0].tokenizer.encode(text)
     return token_id
 
 
@@ -175,9 +176,10 @@ def test_a_completions_logprobs_tell_partial_characters_apart(api, server):
 
 def test_tokens_are_spelled_with_their_spaces_and_bytes(server, tmp_path):
     text = "".join(map(chr, range(0x180))) + "€🙂"
-    spelling = Spelling(server.engine.models[0].tokenizer)
+    spelling = Spelling(handle_of(server.engine).models[0].tokenizer)
     assert (
-        b"".join(spelling.token(each).utf8 for each in server.engine.models[0].tokenizer.encode(text)) == text.encode()
+        b"".join(spelling.token(each).utf8 for each in handle_of(server.engine).models[0].tokenizer.encode(text))
+        == text.encode()
     )
 
     pieces = ["▁the", "re", "▁", "<0xE2>", "<0x0A>", "\N{REPLACEMENT CHARACTER}"]

@@ -9,6 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from lora_cache import AsyncClient, Sampling
+from lora_cache.engine import handle_of
 from lora_cache.models.tokenizer import Tokenizer
 from server.http.openai.spelling import Spelling, offsets_in_decoded, offsets_in_text
 from tests.support.tiny import peft_prompt_logprobs
@@ -21,7 +22,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture
 def encode(server):
-    return server.engine.models[0].tokenizer.encode
+    return handle_of(server.engine).models[0].tokenizer.encode
 
 
 @pytest.fixture

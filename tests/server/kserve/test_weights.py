@@ -9,6 +9,7 @@ import pytest
 from tritonclient.grpc import InferInput, service_pb2
 from tritonclient.utils import InferenceServerException
 
+from lora_cache.engine import handle_of
 from lora_cache.engine.model import ServedModel
 from lora_cache.wire import MAX_REQUEST_BYTES
 from tests.server.kserve.calls import MISS, connect, ids_of, inline, stream, streamed, tensors, text_inputs, text_of
@@ -175,7 +176,7 @@ def test_weights_need_the_admin_key(long_model, adapter_folders, answers):
 
 
 def test_with_a_store_an_evicted_adapter_comes_back(long_model, room_for_one, adapter_folders, answers, tmp_path):
-    host_bytes = room_for_one[0].engine.memory.host_cache_bytes
+    host_bytes = handle_of(room_for_one[0].engine).memory.host_cache_bytes
     for sends_weights in (True, False):
         with serving(long_model, host_cache=host_bytes, adapter_store=tmp_path) as server, connect(server) as triton:
             for index in (0, 1, 0):
