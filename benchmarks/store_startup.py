@@ -79,10 +79,8 @@ def main() -> None:
         with start(folder) as engine:
             for lora_task_id in range(1, 1 + (reads := min(20, options.adapters))):
                 engine.generate([5], lora_task_id=lora_task_id, sampling=Sampling(max_tokens=1))
-            milliseconds, size = (
-                1000 * handle_of(engine).timings.disk_read.total_seconds / reads,
-                engine.get_adapter(1).size_bytes,
-            )
+            milliseconds = 1000 * handle_of(engine).timings.disk_read.total_seconds / reads
+            size = engine.get_adapter(1).size_bytes
             print(f"From the store's cached files to the host tier: {milliseconds:.1f} ms for {size:,} bytes")
 
 

@@ -13,7 +13,7 @@ from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
-from lora_cache.store.record import model_fingerprint
+from lora_cache.store.fingerprint import model_fingerprint
 
 
 class ServedModel(ScheduledModel):

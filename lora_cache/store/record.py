@@ -4,15 +4,9 @@ import contextlib
 import hashlib
 import json
 import re
-import struct
 from dataclasses import dataclass, field, fields
 
-import torch
-
-from lora_cache.models.checkpoint import Checkpoint
-
 FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
-_SAMPLED_VALUES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,17 +57,3 @@ def legible_name(damaged: bytes) -> str:
             name: str = json.loads(found[1])
             return name if name.isprintable() else ""
     return ""
-
-
-def model_fingerprint(checkpoint: Checkpoint) -> str:
-    """Hashes both ends of each matrix. That tells a model from its fine-tunes, whatever its folder or its sharding."""
-    fingerprint = hashlib.sha256()
-    with checkpoint.tensors() as tensors:
-        for module in checkpoint.spec.targets:
-            matrix = tensors[f"{module.path}.weight"]
-            values = module.inputs * module.outputs
-            count = min(values, _SAMPLED_VALUES)
-            fingerprint.update(struct.pack("<2Q", *matrix.shape))
-            for first in (0, values - count):
-                fingerprint.update(matrix.part(first, count).read(torch.float32).numpy().astype("<f4").tobytes())
-    return fingerprint.hexdigest()

@@ -167,9 +167,8 @@ def test_each_change_arrives_unasked_within_the_stated_time(replica, adapters, o
     after_two_looks(lambda: writer.pin_adapter(1))
     assert reader.stats().device.pinned_bytes
     after_two_looks(lambda: writer.upload_adapter(adapters[1], lora_task_id=1, name="b", replace=True))
-    assert (handle_of(reader).known_task_id("a"), handle_of(reader).known_task_id("b")) == (None, 1) and answer(
-        reader, 1
-    ) == outputs[1]
+    assert (handle_of(reader).known_task_id("a"), handle_of(reader).known_task_id("b")) == (None, 1)
+    assert answer(reader, 1) == outputs[1]
     assert reader.stats().device.pinned_bytes
     after_two_looks(lambda: writer.delete_adapter(1))
     assert handle_of(reader).known_task_id("b") is None and not reader.stats().host.adapter_bytes

@@ -22,7 +22,7 @@ from lora_cache import (
 from lora_cache.catalog.names import FIRST_PICKED_ID
 from lora_cache.engine import handle_of
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.store.record import model_fingerprint
+from lora_cache.store.fingerprint import model_fingerprint
 from lora_cache.store.store import MARKER, Store
 from tests.store.rig import (
     ADAPTER_BYTES,

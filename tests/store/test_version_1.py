@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from lora_cache import NotFoundError
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.store.record import model_fingerprint
+from lora_cache.store.fingerprint import model_fingerprint
 from tests.store.rig import open_engine
 from tests.support.parity import TOLERANCE
 from tests.support.serving import exactly
