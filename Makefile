@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PRODUCT_INSTALLED := .venv/product-installed
 STUBS_ROOT := .
 
-.PHONY: demo test test-slow test-oldest-triton gpu-check lint format install proto check-proto constraints
+.PHONY: demo test test-slow test-oldest-triton gpu-emulation gpu-check lint format install proto check-proto constraints
 
 demo: $(PRODUCT_INSTALLED)
 	$(BIN)/lora-cache demo
@@ -27,6 +27,16 @@ test-oldest-triton: install $(OLDEST_TRITON)
 
 .venv/triton-%: | $(BIN)/pip
 	$(BIN)/python -m pip install --no-deps --target $@ triton==$*
+
+# Runs the CUDA path on stand-in GPUs, and then checks that all of it ran. See docs/gpu-emulation.md.
+# The sampler's tests with a chunk for each row are left out: they take a minute here, and run no other line.
+EMULATED_TESTS := tests/emulation tests/kernels/triton/test_moves.py tests/sampling/test_device.py \
+	--deselect 'tests/sampling/test_device.py::test_any_mix_of_settings[100-'
+gpu-emulation: export COVERAGE_FILE := $(CURDIR)/build/emulation/coverage
+gpu-emulation: install
+	rm -rf build/emulation && mkdir -p build/emulation
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile $(EMULATED_TESTS) $(ARGS)
+	$(BIN)/python -m tests.support.emulation.cuda_coverage
 
 # Installs and downloads nothing: it uses .venv if there is one, and otherwise the Python that has the machine's torch.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))

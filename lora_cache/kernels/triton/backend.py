@@ -123,6 +123,7 @@ class TritonKernels(Kernels[Rows]):
             first = self.run(some_rows(batch, 0, rows // 2), last_tokens).clone()
             rest = self.run(some_rows(batch, rows // 2, rows), last_tokens).clone()
             return torch.cat([first, rest], out=self.logits(batch))
+        _check_alignment(batch, self.spec.alignment_values * self.dtype.itemsize)
         with on_device(self.device):
             shape = self.stage(step)
             self._finish_token_ids(step, last_tokens)
@@ -314,3 +315,10 @@ def _check_gpu(name: str, capability: tuple[int, int], dtype: torch.dtype) -> No
             "this process lets torch add float16 products in float16, which would change the answers. "
             "Set torch.backends.cuda.matmul.allow_fp16_accumulation = False, or serve another dtype."
         )
+
+
+def _check_alignment(batch: Batch, alignment_bytes: int) -> None:
+    """Compiled kernels round a misaligned offset down, and would read the wrong values in silence."""
+    for offsets in (batch.piece_offsets, batch.block_offsets):
+        if (offsets & (alignment_bytes - 1)).any():
+            raise LoraCacheError(f"a step has an offset in the arena that is not a multiple of {alignment_bytes} bytes")
