@@ -1,5 +1,6 @@
 """The routes of OpenAI's API: completions, chats and the list of models."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -18,6 +19,9 @@ from server.http.openai.requests import ChatRequest, CompletionRequest, Generati
 from server.http.openai.spelling import Spelling
 from server.http.replies import json_reply
 
+# A larger body is validated in a thread, because thousands of messages would hold up every stream on the event loop.
+_INLINE_BODY_BYTES = 64 << 10
+
 
 class OpenAiRoutes:
     def __init__(self, context: ServerContext) -> None:
@@ -34,7 +38,12 @@ class OpenAiRoutes:
 
     async def _answer(self, request: Request, kind: type[GenerationRequest], choice_kind: type[Choice]) -> Answer:
         body = await read_body(request)
-        return Answer(self._context, kind.parse(parse_json(body)), len(body), choice_kind, self._spellings)
+
+        def parse() -> GenerationRequest:
+            return kind.parse(parse_json(body))
+
+        parsed = parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
+        return Answer(self._context, parsed, len(body), choice_kind, self._spellings)
 
     async def list_models(self, request: Request) -> Response:
         context, models, after = self._context, list(map(self._describe_base, self._bases)), None

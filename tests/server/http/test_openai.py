@@ -237,6 +237,7 @@ def test_nulls_and_defaults_of_what_is_not_supported_are_fine(api):
         (chat, {"response_format": {"type": "json_object"}}, "response_format"),
         (chat, {"top_logprobs": 2}, "top_logprobs"),
         (chat, {"messages": []}, "messages"),
+        (chat, {"messages": [*CHAT * 1000, {"content": "Hi"}]}, "messages[2000].role"),
         (chat, {"messages": ["Hi"]}, "messages[0]"),
         (chat, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (chat, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
