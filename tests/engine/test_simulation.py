@@ -243,6 +243,14 @@ def ignore_the_limit_on_output_rows(patch):
     patch(Request, "schedule", lambda self, tokens, output_rows: schedule(self, tokens, 10**9))
 
 
+def drop_the_pin_at_a_replace(patch):
+    patch(Pins, "finish_replace", lambda self, replacement: self.unpin(replacement.lora_task_id))
+
+
+def forget_the_pin_after_a_disk_read(patch):
+    patch(Pins, "read_finished", Pins.read_failed)
+
+
 FAULTS = {
     sample_before_the_last_tokens_are_known: "penalties would miss",
     feed_back_the_last_known_token: "differs from that of the request run alone|read other KV",
@@ -271,6 +279,8 @@ FAULTS = {
     keep_the_bytes_of_a_failed_read: "read other weights|host pins differ",
     remove_files_at_the_delete: "still needed them",
     never_remove_files: "files stayed",
+    drop_the_pin_at_a_replace: "not those acknowledged",
+    forget_the_pin_after_a_disk_read: "pins differ",
 }
 
 
