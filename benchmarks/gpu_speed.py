@@ -23,14 +23,19 @@ from gpu_model import DTYPE, LLAMA_3_8B, RANK, RandomModel, graph_seconds, media
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from kv.transfers import Copy, Run, Transfers
 from lora_cache import Engine, Sampling
+from lora_cache.device import Download
+from lora_cache.executor.cuda_tiers import CudaTiers
 from lora_cache.kernels.triton.attention import attend, merge
+from lora_cache.kernels.triton.backend import TritonKernels
 from lora_cache.kernels.triton.expand import expand, expand_heads
-from lora_cache.kernels.triton.program import launches
+from lora_cache.kernels.triton.program import capture, launches
 from lora_cache.kernels.triton.sgmv import shrink
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.families import spec_from_config
 from lora_cache.models.spec import ModelSpec
+from lora_cache.step.batch import Batch
 
 SAMPLINGS = {
     "greedy": Sampling(),
@@ -192,7 +197,27 @@ def report_kernels(size: Size, device: torch.device, bandwidth: float) -> None:
         seconds = graph_seconds(kernels, operations, batch, size.repeats)
         rate = size_bytes / seconds
         print(f"  {name:18}{seconds * 1e3:7.2f} ms {rate / 1e9:6.0f} GB/s, {rate / bandwidth:.0%} of the bandwidth")
+    report_copies(size, device, kernels, batch)
     kernels.close()
+
+
+def report_copies(size: Size, device: torch.device, kernels: TritonKernels, batch: Batch) -> None:
+    """A step's tables and tokens cross the same bus as the tiers' copies, which here go on throughout."""
+    tiers, step = CudaTiers(size.copy_bytes, size.copy_bytes, device), kernels.tiler.tile(batch)
+    graph = capture(kernels.operations, [step.shape])[step.shape]
+    runs = [Run(0, 0, size.copy_bytes)] * 2 * size.repeats
+    print("\nThe same step with its upload and its download, one at a time:")
+    for name, copies in {"no copies": [], "loads": [Copy(True, runs)], "saves": [Copy(False, runs)]}.items():
+        Download(kernels.logits(batch).argmax(dim=1)).wait()
+        tiers.start(Transfers([], copies))
+        start = time.perf_counter()
+        for _ in range(size.repeats):
+            kernels.stage(step)
+            graph.replay()
+            Download(kernels.logits(batch).argmax(dim=1)).wait()
+        print(f"  beside {name:11}{(time.perf_counter() - start) / size.repeats * 1e3:7.2f} ms")
+        torch.cuda.synchronize()
+    tiers.close()
 
 
 def main() -> None:

@@ -1,76 +1,164 @@
-"""Finds a row of the launch table for this GPU, one setting at a time. Each trial compiles, so it takes a while.
+"""Finds a row of the launch table for this GPU. Every core compiles the trials, and they are then timed one by one.
 
-PYTHONPATH=. python benchmarks/gpu_tune.py
+PYTHONPATH=. python benchmarks/gpu_tune.py [GROUP ...]
+
+A group is some settings that concern the same kernels. Those kernels are timed alone, on layers of Llama-3-8B's shape.
 """
 
+import argparse
+import gc
+import itertools
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
-from functools import partial
+from typing import NamedTuple
 
 import torch
-from gpu_model import RandomModel, median_seconds, require_gpu
+from gpu_model import LLAMA_3_8B, RandomModel, graph_seconds, require_gpu
 from triton.runtime.errors import OutOfResources
 
+from lora_cache.kernels.triton.attention import attend, merge
+from lora_cache.kernels.triton.expand import expand, expand_heads
 from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
-from tests.support.kernel_cases import LLAMA_3_8B
+from lora_cache.kernels.triton.norm import add_and_normalise
+from lora_cache.kernels.triton.program import launches
+from lora_cache.kernels.triton.sgmv import shrink
 
-CANDIDATES = {
-    "programs_per_processor": (2, 3, 4, 6),
-    "tile_rows": (16, 32, 64),
-    "max_shrink_splits": (4, 8, 16, 32),
-    "shrink_block_bytes": (4096, 8192, 16384),
-    "shrink_warps": (2, 4, 8),
-    "shrink_stages": (1, 2, 3, 4),
-    "vector_columns": (256, 512, 1024),
-    "tile_columns": (64, 128, 256),
-    "expand_warps": (4, 8),
-    "query_block_bytes": (8192, 16384),
-    "key_block_bytes": (8192, 16384),
-    "min_split_keys": (128, 256, 512),
-    "attention_warps": (4, 8),
-    "attention_stages": (2, 3, 4),
+LAYERS, REQUESTS, LENGTH, STEP_TOKENS, REPEATS = 8, 64, 1104, 2048, 5
+LEAST_GAIN = 0.01  # less is noise
+# Each is the arguments of `RandomModel.batch`: requests, adapters, the first position, and tokens for each request.
+STEPS = {
+    "distinct": (64, 64, 1099),
+    "identical": (64, 1, 1099),
+    "sixteen": (16, 16, 1099),
+    "single": (1, 1, 1099),
+    "long": (1, 1, 32768),
+    "turn": (1, 1, 32768, 16),
+    "prompts": (2, 2, 0, 1024),
+    "chunk": (1, 1, 8192, 2048),
 }
-LEAST_GAIN = 0.005  # less is noise
-REQUESTS, LENGTH = 64, 4096
 
 
-def step_seconds(model: RandomModel, arena: torch.Tensor, settings: LaunchSettings) -> float:
-    """The geometric mean over decode with many adapters and with one, a long context alone, and prefill."""
+class Group(NamedTuple):
+    kernels: tuple[object, ...]  # if there are none, the whole forward pass is timed
+    steps: tuple[str, ...]
+    choices: dict[str, tuple[object, ...]]  # every combination is tried
+
+
+GROUPS = {
+    "shrink": Group(
+        (shrink,),
+        ("distinct", "sixteen", "single", "prompts"),
+        {"shrink_programs": (2, 4, 8), "shrink_block_bytes": (8192, 16384), "shrink_stages": (1, 3, 4)},
+    ),
+    "vectors": Group(
+        (expand, expand_heads),
+        ("distinct", "sixteen", "single"),
+        {"expand_programs": (3, 4, 6), "vector_columns": (512, 1024), "expand_waves": (1, 4)},
+    ),
+    "tiles": Group(
+        (shrink, expand, expand_heads),
+        ("identical", "prompts"),
+        {"tile_rows": (16, 32), "tile_columns": (128, 256)},
+    ),
+    "decode": Group(
+        (attend, merge),
+        ("distinct", "sixteen", "single", "long"),
+        {"decode_key_bytes": (4096, 8192, 16384), "decode_warps": (1, 2, 4), "decode_stages": (2, 3, 4)},
+    ),
+    "prefill": Group(
+        (attend, merge),
+        ("prompts", "chunk", "turn"),
+        {
+            "prefill_lines": (64, 128),
+            "prefill_key_bytes": (16384, 32768),
+            "prefill_warps": (4, 8),
+            "prefill_stages": (2, 3),
+        },
+    ),
+    "splits": Group(
+        (attend, merge),
+        ("sixteen", "single", "long", "turn"),
+        {"attention_programs": (2, 4, 8), "min_split_keys": (64, 128, 256)},
+    ),
+    "order": Group(
+        (),
+        ("distinct", "identical", "single", "prompts"),
+        {"shrinks_beside": (False, True), "launches_early": (False, True)},
+    ),
+}
+
+
+def trials(group: Group, start: LaunchSettings) -> list[LaunchSettings]:
+    """The first is `start` itself."""
+    combinations = (dict(zip(group.choices, each, strict=True)) for each in itertools.product(*group.choices.values()))
+    return list(dict.fromkeys([start, *(replace(start, **changes) for changes in combinations)]))
+
+
+def random_model(device: torch.device, layers: int) -> RandomModel:
+    return RandomModel(LLAMA_3_8B | {"num_hidden_layers": layers}, device, REQUESTS, LENGTH, STEP_TOKENS)
+
+
+def operations_of(group: Group, kernels) -> list:
+    """The embedding's and the head's SGMV are left out, since a step has one of each and dozens of the others."""
+    if not group.kernels:
+        return kernels.operations
+    return launches(kernels.operations[2:-2], group.kernels)
+
+
+def compile_trial(name: str, settings: LaunchSettings, share: int) -> None:
+    """Fills Triton's cache on disk with one of the kinds of kernel. The tensors here have shapes, but no memory."""
+    operations = operations_of(GROUPS[name], random_model(torch.device("meta"), 1).record(settings))
+    for launch in launches(operations, KERNELS[share : share + 1]):
+        launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
+
+
+KERNELS = (expand_heads, expand, attend, shrink, merge, add_and_normalise)  # the slowest to compile come first
+
+
+def time_trial(model: RandomModel, group: Group, settings: LaunchSettings) -> float:
+    """The geometric mean of the group's steps, in microseconds for each layer."""
+    kernels = model.record(settings)
+    operations = operations_of(group, kernels)
     try:
-        kernels = model.load(arena, settings=settings)
+        times = [graph_seconds(kernels, operations, model.batch(*STEPS[step]), REPEATS) for step in group.steps]
     except OutOfResources:
-        return float("inf")
-    distinct, everyone, length = model.adapters("distinct"), range(model.requests), model.limits.max_model_len
-    batches = [
-        model.batch(distinct, everyone, length // 16),
-        model.batch(model.adapters("identical"), everyone, length // 16),
-        model.batch(distinct, range(1), length - 1),
-        model.batch(distinct, range(2), length // 2, tokens=length // 4),
-    ]
-    seconds = statistics.geometric_mean(median_seconds(partial(kernels.run, batch)) for batch in batches)
+        times = [float("inf")] * len(group.steps)
     kernels.close()
-    return seconds
+    micros = [seconds * 1e6 / LAYERS for seconds in times]
+    values = " ".join(f"{getattr(settings, setting)!s:>6}" for setting in group.choices)
+    print(f"  {values} |{''.join(f'{each:9.1f}' for each in micros)}", flush=True)
+    return statistics.geometric_mean(micros)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
+    names = parser.parse_args().groups or list(GROUPS)
+    if unknown := set(names) - GROUPS.keys():
+        parser.error(f"there is no group named {min(unknown)!r}")
     device = require_gpu()
-    model = RandomModel(replace(LLAMA_3_8B, layers=LLAMA_3_8B.layers[:8]), REQUESTS, LENGTH)
-    arena = torch.empty(model.size_bytes, dtype=torch.uint8, device=device)
     capability = torch.cuda.get_device_capability(device)
-    best = launch_settings(capability)
-    best_seconds = step_seconds(model, arena, best)
-    print(f"The table as it is: {best_seconds * 1e3:.3f} ms")
-    for name, values in CANDIDATES.items():
-        for value in [value for value in values if value != getattr(best, name)]:
-            trial = replace(best, **{name: value})
-            seconds = step_seconds(model, arena, trial)
-            print(f"{name}={value}: {seconds * 1e3:.3f} ms", flush=True)
-            if seconds < best_seconds * (1 - LEAST_GAIN):
-                best, best_seconds = trial, seconds
+    best = start = launch_settings(capability)
+    plan = {name: trials(GROUPS[name], start) for name in names}
+    if capability < (9, 0):
+        plan = {name: [each for each in settings if not each.launches_early] for name, settings in plan.items()}
+    jobs = [(name, settings, share) for share in range(len(KERNELS)) for name in plan for settings in plan[name]]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(compile_trial, *zip(*jobs, strict=True)))
+
+    gc.freeze()  # each capture collects garbage, which would otherwise take most of the time
+    model = random_model(device, LAYERS)
+    for name in names:
+        group = GROUPS[name]
+        print(f"\n{name}: {', '.join(group.choices)} | microseconds a layer for {', '.join(group.steps)}")
+        times = {settings: time_trial(model, group, settings) for settings in plan[name]}
+        winner = min(times, key=times.__getitem__)
+        if times[winner] < times[start] * (1 - LEAST_GAIN):
+            best = replace(best, **{setting: getattr(winner, setting) for setting in group.choices})
     changes = [f"{name}={value}" for name, value in asdict(best).items() if value != getattr(LaunchSettings(), name)]
-    print(
-        f"\nFor LAUNCH_TABLE, at {best_seconds * 1e3:.3f} ms:\n    {capability}: LaunchSettings({', '.join(changes)}),"
-    )
+    print(f"\nFor LAUNCH_TABLE:\n    {capability}: LaunchSettings({', '.join(changes)}),")
 
 
 if __name__ == "__main__":

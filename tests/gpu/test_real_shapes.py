@@ -27,7 +27,7 @@ def real_rig(model, graphs):
 
 
 def mixed_requests(spec):
-    """Steps too long for a graph, steps with prompts in a graph, and decode with a context long enough to split."""
+    """Full steps, short steps with prompts, and decode with a context long enough to split."""
     adapters = [RandomAdapter(plain_layout(spec, rank)) for rank in (1, 8, 16, 16, 33, 64, 512)]
     adapters += [None, RandomAdapter(varied_layout(spec, (4, 16)))]
     shared = [Request(adapters[2], 3, decode_steps=2)] * 10
@@ -43,3 +43,10 @@ def test_equal_to_the_reference_and_the_same_every_time(model, graphs):
         rig.compare(logits, batch)
         for _ in range(10):
             assert torch.equal(rig.kernels.run(batch), logits)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_a_few_tokens_after_a_long_context_are_one_replay_and_equal_the_reference(tokens, monkeypatch):
+    rig = real_rig("llama-3-8b", graphs=True)
+    monkeypatch.setattr("lora_cache.kernels.triton.backend.run_eagerly", None)
+    rig.check([Request(RandomAdapter(plain_layout(rig.spec, 16)), 2 * LIMITS.max_batch_tokens + tokens, 1)])

@@ -1,6 +1,7 @@
 """The kernel interface on Triton and cuBLAS."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,13 +15,14 @@ from lora_cache.kernels.triton.attention import attend, merge
 from lora_cache.kernels.triton.configs import Configs, norm_arguments, padded
 from lora_cache.kernels.triton.expand import ExpandConfig, expand, expand_heads
 from lora_cache.kernels.triton.language import INTERPRETED
-from lora_cache.kernels.triton.launch_table import MAX_PROGRAMS, LaunchSettings, launch_settings
+from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
 from lora_cache.kernels.triton.norm import add_and_normalise
 from lora_cache.kernels.triton.program import Beside, Launch, Operation, capture, run_eagerly
 from lora_cache.kernels.triton.sgmv import shrink
 from lora_cache.kernels.triton.tables import (
     ALL_ROWS_PART,
     HEADER_ENTRIES,
+    MAX_KEY_SPLITS,
     OUTPUT_PART,
     TOKEN_IDS,
     Step,
@@ -35,6 +37,8 @@ from lora_cache.step.limits import BatchLimits
 
 _NORM_BLOCK_VALUES = 1024
 _INTERPRETER_PROCESSORS = 2
+# Attention's and merge's programs stride over their work, so these two only concern speed.
+_USUAL_PROMPTS, _MERGED_ROWS_AT_ONCE = 8, 32
 _WARP_THREADS, _MAX_THREAD_REGISTERS, _PROCESSOR_REGISTERS = 32, 255, 65536
 
 
@@ -52,7 +56,7 @@ class Rows(NamedTuple):
 
 class TritonKernels(Kernels[Rows]):
     """The forward pass is called once, and each operation only notes its launches. A step uploads its tables and
-    replays those, as a CUDA graph if it is small. The interpreter pads steps to the graphs' shapes as a GPU does.
+    replays those, as a CUDA graph. The interpreter pads steps to the graphs' shapes as a GPU does.
     """
 
     def __init__(
@@ -78,10 +82,11 @@ class TritonKernels(Kernels[Rows]):
             _check_gpu(gpu.name, capability, dtype)
         self._settings = settings = settings or launch_settings(capability)
         self._configs = Configs(spec, dtype.itemsize, settings)
-        self._programs = programs = min(processors * settings.programs_per_processor, MAX_PROGRAMS)
-        prefill_tokens = self._configs.prefill_tokens
-        self.tiler = Tiler(settings, programs, len(spec.targets), spec.kv_heads, prefill_tokens, limits)
-        self._graph_shapes = workspace.graph_shapes(spec, limits, programs, prefill_tokens) if graphs else []
+        self._processors = processors
+        self._launch = partial(Launch, early=settings.launches_early)
+        tile_tokens = self._configs.attention_tokens(decodes=True), self._configs.attention_tokens(decodes=False)
+        self.tiler = Tiler(spec, limits, settings, processors, *tile_tokens)
+        self._graph_shapes = workspace.graph_shapes(limits) if graphs else []
         self._arena_values = arena[: len(arena) - len(arena) % dtype.itemsize].view(dtype)
         self._rotations: dict[RopeSpec, Tensor] = {}
         self._buffers: dict[str, Tensor] = {}
@@ -100,7 +105,7 @@ class TritonKernels(Kernels[Rows]):
         with on_device(self.device), explain_out_of_memory(self.device, "the workspace", needed):
             self.record(forward)
             # Tables of zeros are a step with no work: every kernel compiles, and none touches the arena.
-            run_eagerly(self.operations, StepShape(rows=1, output_rows=1, prefill_tiles=1, decode_tiles=2))
+            run_eagerly(self.operations, StepShape(rows=1, output_rows=1, prefills=True, adapters=True))
             if self.arena.is_cuda:
                 self._graphs = capture(self.operations, self._graph_shapes)
                 # Torch keeps this block and cuts later tensors from it. Without it, each larger batch would take new
@@ -184,7 +189,7 @@ class TritonKernels(Kernels[Rows]):
             *(*norm_arguments(attention.query_norm), *norm_arguments(attention.key_norm), config),
         )
         heads = spec.query_heads + 2 * spec.kv_heads
-        self.operations.append(self._sgmv(expand_heads, x, heads, arguments, self._settings.expand_warps))
+        self._add_expand(expand_heads, x, heads, arguments)
         return queries
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
@@ -194,15 +199,23 @@ class TritonKernels(Kernels[Rows]):
         window = min(attention.window or self.limits.max_model_len, self.limits.max_model_len)
         arguments = tables, self._arena_values, queries.values, *results, attention.layer, window
         prefill, decode = self._configs.attention(decodes=False), self._configs.attention(decodes=True)
-        options = self._settings.attention_warps, self._settings.attention_stages
+        settings, wanted_tiles = self._settings, self.tiler.wanted_attention_tiles
+
+        def prefill_grid(shape: StepShape) -> tuple[int]:
+            tiles = max(shape.rows // self.tiler.prefill_tokens + _USUAL_PROMPTS, wanted_tiles)
+            return (tiles * spec.kv_heads * shape.prefills,)
+
+        def decode_grid(shape: StepShape) -> tuple[int]:
+            requests = min(shape.rows, self.limits.max_batch_size)
+            return (min(requests + wanted_tiles, requests * MAX_KEY_SPLITS.value) * spec.kv_heads,)
+
+        def merge_grid(shape: StepShape) -> tuple[int, int]:
+            return min(shape.rows, _MERGED_ROWS_AT_ONCE), spec.query_heads
+
         self.operations += [
-            Launch(attend, lambda shape: (shape.prefill_tiles, spec.kv_heads), (*arguments, prefill), *options),
-            Launch(attend, lambda shape: (shape.decode_tiles, spec.kv_heads), (*arguments, decode), *options),
-            Launch(
-                merge,
-                lambda shape: (min(shape.rows, shape.decode_tiles // 2), spec.query_heads),
-                (tables, *results, decode),
-            ),
+            self._launch(attend, prefill_grid, (*arguments, prefill), settings.prefill_warps),
+            self._launch(attend, decode_grid, (*arguments, decode), settings.decode_warps),
+            self._launch(merge, merge_grid, (tables, *results, decode._replace(block_keys=0, stages=0))),
         ]
         return out
 
@@ -250,19 +263,24 @@ class TritonKernels(Kernels[Rows]):
         tables, partials = self._buffers["tables"], self._buffers["partials"]
         return tables, self._arena_values, partials, rows.part, linear.first_target, linear.inputs
 
-    def _sgmv(self, kernel: object, rows: Rows, work_per_row: int, arguments: tuple[object, ...], warps: int) -> Launch:
-        """The programs stride over the work, so they must all run at once: late ones would double the time."""
-        programs, threads = self._programs, self._settings.programs_per_processor * warps * _WARP_THREADS
+    def _add_expand(self, kernel: object, rows: Rows, work_per_row: int, arguments: tuple[object, ...]) -> None:
+        programs, warps = self._settings.expand_programs, self._settings.expand_warps
+        most = self._processors * programs * self._settings.expand_waves
 
         def grid(shape: StepShape) -> tuple[int]:
-            return (min(rows.count_in(shape) * work_per_row, programs),)
+            return (min(rows.count_in(shape) * work_per_row, most),)
 
-        registers = min(_PROCESSOR_REGISTERS // threads // 8 * 8, _MAX_THREAD_REGISTERS)  # they come in eights
-        return Launch(kernel, grid, arguments, warps, max_registers=registers)
+        self.operations.append(self._launch(kernel, grid, arguments, warps, _register_share(programs, warps)))
 
     def _shrink(self, rows: Rows, linear: Linear, x: Tensor | None) -> Launch:
+        programs, warps = self._settings.shrink_programs, self._settings.shrink_warps
         arguments = *self._sgmv_arguments(rows, linear), x, self._configs.shrink(linear)
-        return self._sgmv(shrink, rows, self._programs, arguments, self._settings.shrink_warps)
+        most = self._processors * programs
+
+        def grid(shape: StepShape) -> tuple[int]:
+            return (most if shape.adapters and rows.count_in(shape) else 0,)
+
+        return self._launch(shrink, grid, arguments, warps, _register_share(programs, warps))
 
     def _multiply(self, x: Rows, linear: Linear) -> Tensor:
         """Wx, with shrink beside it."""
@@ -272,7 +290,8 @@ class TritonKernels(Kernels[Rows]):
             rows = x.count_in(shape)
             torch.mm(x.values[:rows], transposed, out=base[:rows])
 
-        self.operations.append(Beside(matmul, self._shrink(x, linear, x.values)))
+        shrinks = self._shrink(x, linear, x.values)
+        self.operations += [Beside(matmul, shrinks)] if self._settings.shrinks_beside else [shrinks, matmul]
         return base
 
     def _expand(
@@ -281,7 +300,7 @@ class TritonKernels(Kernels[Rows]):
         width = out.values.shape[1]
         arguments = *self._sgmv_arguments(out, linear), base, linear.bias, position_embedding, out.values, width, config
         blocks = -(-width // config.tile_columns)
-        self.operations.append(self._sgmv(expand, out, blocks, arguments, self._settings.expand_warps))
+        self._add_expand(expand, out, blocks, arguments)
         return out
 
     def _add_and_normalise(self, hidden: Rows, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Rows:
@@ -294,9 +313,14 @@ class TritonKernels(Kernels[Rows]):
         )
         warps = min(max(columns // 512, 4), 16)
         self.operations.append(
-            Launch(add_and_normalise, lambda shape: (-(-out.count_in(shape) // rows),), arguments, warps)
+            self._launch(add_and_normalise, lambda shape: (-(-out.count_in(shape) // rows),), arguments, warps)
         )
         return out
+
+
+def _register_share(programs: int, warps: int) -> int:
+    """SGMV's programs stride over the work, so they must all fit a multiprocessor: late ones would double the time."""
+    return min(_PROCESSOR_REGISTERS // (programs * warps * _WARP_THREADS) // 8 * 8, _MAX_THREAD_REGISTERS)  # in eights
 
 
 def _check_gpu(name: str, capability: tuple[int, int], dtype: torch.dtype) -> None:

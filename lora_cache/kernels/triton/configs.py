@@ -12,7 +12,8 @@ from lora_cache.kernels.triton.tables import RANK_BLOCK
 from lora_cache.models.spec import ModelSpec
 
 _LEAST_DOT_SIZE = 16
-_MAX_ATTENTION_BLOCK = 64
+_USUAL_HEAD_BYTES = 256
+_MAX_ATTENTION_BLOCK = {2: 128, 4: 64}  # lines or keys, by the bytes of a value; float32 has no tensor cores to fill
 
 
 def padded(size: int) -> int:
@@ -38,9 +39,9 @@ class Configs:
         return ShrinkConfig(
             alignment=self.spec.alignment_values,
             modules=len(linear.widths),
-            lanes=lanes,
+            tile_lanes=lanes,
             tile_rows=settings.tile_rows,
-            vector_inputs=padded(values // lanes),
+            vector_inputs=padded(values // RANK_BLOCK.value),
             tile_inputs=padded(values // max(lanes, settings.tile_rows)),
             stages=settings.shrink_stages,
         )
@@ -69,7 +70,9 @@ class Configs:
     def attention(self, decodes: bool) -> AttentionConfig:
         spec, settings = self.spec, self.settings
         head_bytes = padded(spec.head_size) * self.itemsize
-        lines = 1 if decodes else min(settings.query_block_bytes // head_bytes, _MAX_ATTENTION_BLOCK)
+        most = _MAX_ATTENTION_BLOCK[self.itemsize]
+        lines = 1 if decodes else min(settings.prefill_lines // max(head_bytes // _USUAL_HEAD_BYTES, 1), most)
+        key_bytes = settings.decode_key_bytes if decodes else settings.prefill_key_bytes
         return AttentionConfig(
             alignment=spec.alignment_values,
             query_heads=spec.query_heads,
@@ -79,10 +82,11 @@ class Configs:
             scale=spec.attention_scale,
             softcap=spec.attention_softcap,
             lines=padded(max(lines, spec.query_heads // spec.kv_heads)),
-            block_keys=padded(min(settings.key_block_bytes // head_bytes, _MAX_ATTENTION_BLOCK)),
+            block_keys=padded(min(key_bytes // head_bytes, most)),
+            stages=settings.decode_stages if decodes else settings.prefill_stages,
             decodes=decodes,
         )
 
-    @property
-    def prefill_tokens(self) -> int:
-        return self.attention(decodes=False).lines // (self.spec.query_heads // self.spec.kv_heads)
+    def attention_tokens(self, decodes: bool) -> int:
+        """The most tokens that an attention tile holds."""
+        return self.attention(decodes).lines // (self.spec.query_heads // self.spec.kv_heads)

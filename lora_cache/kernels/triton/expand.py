@@ -9,6 +9,7 @@ from lora_cache.kernels.triton import tables as t
 from lora_cache.kernels.triton.language import (
     aligned,
     ceil_div,
+    follow_earlier_kernels,
     in_arena,
     inline,
     load_float,
@@ -72,6 +73,7 @@ def expand(
     config: tl.constexpr,
 ):  # fmt: skip
     """out[rows, width] = or += f(adapted base + bias), where `config` says what f is."""
+    follow_earlier_kernels()
     lora = Lora(tables, arena, partials, part, first_target, inputs)
     width = aligned(width, config.alignment)
     _expand_tiles(lora, base, bias, position_embedding, out, width, 1, config.vector_columns, config)
@@ -129,6 +131,7 @@ def expand_heads(
 
     `rotations` is [position, cosine or sine, frequency]. A KV block is [layer, key or value, head, token, head size].
     """
+    follow_earlier_kernels()
     lora = Lora(tables, arena, partials, part, first_target, inputs)
     for long in tl.static_range(2):
         _expand_head_tiles(

@@ -45,6 +45,9 @@ if INTERPRETED:
             raise ValueError(f"{offsets} was promised to be a multiple of {multiple}")
         return offsets
 
+    def follow_earlier_kernels():
+        """The interpreter runs one kernel at a time."""
+
 else:
     inline = triton.jit
     loop = tl.range
@@ -62,6 +65,16 @@ else:
     def aligned(offsets, multiple: tl.constexpr):
         """The one alignment hint. Arithmetic, since `tl.multiple_of` is lost on a function's arguments."""
         return offsets // multiple * multiple
+
+    @inline
+    def follow_earlier_kernels():
+        """Waits for the kernels before this one, and lets the next be set up. A kernel must begin with this call.
+
+        It is CUDA's programmatic dependent launch, and does nothing unless the launch asks for it.
+        """
+        if tl.target_info.cuda_capability_geq(9, 0):
+            tl.extra.cuda.gdc_wait()
+            tl.extra.cuda.gdc_launch_dependents()
 
 
 @inline

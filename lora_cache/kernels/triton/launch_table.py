@@ -2,34 +2,46 @@
 
 from dataclasses import dataclass
 
-MAX_PROGRAMS = 2048  # on any GPU, so that the workspace can be sized with none at hand
-
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchSettings:
-    """Block sizes are powers of two. Those in bytes hold fewer values of a wider dtype or head."""
+    """Block sizes are powers of two. Those in bytes hold fewer values of a wider dtype or head.
 
-    programs_per_processor: int = 3  # SGMV programs that run at once; they share its registers
-    tile_rows: int = 32  # tokens of one adapter that go through `tl.dot` together
-    max_shrink_splits: int = 16
+    A count of programs is for each multiprocessor. SGMV's programs all run at once, and so share its registers.
+    """
+
+    shrink_programs: int = 4
     shrink_block_bytes: int = 8192  # of A
     shrink_warps: int = 4
     shrink_stages: int = 3
+
+    expand_programs: int = 3
+    tile_rows: int = 16  # tokens of one adapter that go through `tl.dot` together
     vector_columns: int = 512  # outputs of one token that a program expands at once
     tile_columns: int = 128  # the same for a longer tile
     expand_warps: int = 4
-    query_block_bytes: int = 16384
-    key_block_bytes: int = 16384
-    min_split_keys: int = 256  # a context is not cut finer than this
-    attention_warps: int = 4
-    attention_stages: int = 3
+    expand_waves: int = 1  # the grid is this many times the programs that run at once
+
+    attention_programs: int = 4  # keys are split until there are this many
+    min_split_keys: int = 128  # but no finer than this
+    decode_key_bytes: int = 8192
+    decode_warps: int = 4
+    decode_stages: int = 3  # one more than the buffers for K and V
+    prefill_lines: int = 64  # heads of tokens in a tile; fewer if a head takes over 256 bytes
+    prefill_key_bytes: int = 8192
+    prefill_warps: int = 4
+    prefill_stages: int = 3
+
+    shrinks_beside: bool = True  # in a graph, shrink forks from the base matmul and does not follow it
+    launches_early: bool = False  # a kernel is set up while the one before it runs; this needs compute capability 9.0
 
 
 # By compute capability. A GPU without a row takes the defaults, which fit the least shared memory of any since sm_80.
 LAUNCH_TABLE: dict[tuple[int, int], LaunchSettings] = {
-    (8, 0): LaunchSettings(),
-    (8, 9): LaunchSettings(tile_rows=16),  # Triton 3.6 spills at 32
-    (9, 0): LaunchSettings(),
+    (8, 0): LaunchSettings(prefill_lines=128, prefill_warps=8),
+    (9, 0): LaunchSettings(
+        expand_programs=4, vector_columns=1024, prefill_lines=128, prefill_key_bytes=16384, prefill_warps=8
+    ),
 }
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lora_cache.kernels.triton import tables as t
-from lora_cache.kernels.triton.language import SUM, inline, load_float, load_int, store
+from lora_cache.kernels.triton.language import SUM, follow_earlier_kernels, inline, load_float, load_int, store
 
 
 class NormConfig(NamedTuple):
@@ -41,6 +41,7 @@ def add_and_normalise(
 
     An update with no norm of its own needs no whole row, so expand has already added it, unless devices had to sum it.
     """
+    follow_earlier_kernels()
     rows = tl.program_id(0).to(tl.int64) * block_rows + tl.arange(0, block_rows)[:, None]
     columns = tl.arange(0, block_columns)[None, :]
     offsets, mask = rows * config.size + columns, (rows < load_int(tables + part + t.ROWS)) & (columns < config.size)

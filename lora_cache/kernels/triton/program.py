@@ -26,15 +26,16 @@ class Launch:
     grid: Callable[[StepShape], tuple[int, ...]]
     arguments: tuple[object, ...]
     warps: int = 4
-    stages: int = 1
     max_registers: int | None = None
+    early: bool = False
 
     @cached_property
     def options(self) -> dict[str, object]:
         return {
             "num_warps": self.warps,
-            "num_stages": self.stages,
+            "num_stages": 1,  # a loop that wants more says so
             "maxnreg": self.max_registers,
+            "launch_pdl": self.early,
             "enable_fp_fusion": True,
         }
 

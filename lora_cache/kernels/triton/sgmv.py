@@ -17,6 +17,7 @@ from lora_cache.kernels.triton.language import (
     aligned,
     ceil_div,
     dot,
+    follow_earlier_kernels,
     in_arena,
     inline,
     load_float,
@@ -43,7 +44,7 @@ class Lora(NamedTuple):
 class ShrinkConfig(NamedTuple):
     alignment: int
     modules: int
-    lanes: int  # a block of ranks for each module of the stack, so that x is read once; a power of two
+    tile_lanes: int  # a block of ranks for each module of the stack, so that a tile's x is read once; a power of two
     tile_rows: int
     vector_inputs: int
     tile_inputs: int
@@ -60,6 +61,15 @@ def work_list(lora, vectors: tl.constexpr, tiles: tl.constexpr, tile_rows: tl.co
         entry = lora.tables + lora.part + tiles
         turn = tl.num_programs(0) - 1 - turn
     return lora.tables + load_int(entry), load_int(entry + 1), turn
+
+
+@inline
+def _split_count(lora, tile_rows: tl.constexpr, modules: tl.constexpr):
+    """A vector's modules go to different programs, so a stack of them fills the GPU with fewer splits."""
+    splits = load_int(lora.tables + lora.part + t.SHRINK_SPLITS)
+    if tile_rows == 1:
+        splits = tl.maximum(splits // modules, 1)
+    return splits
 
 
 @inline
@@ -86,20 +96,25 @@ def shrink(tables, arena, partials, part, first_target, inputs, x, config: tl.co
 
     With no x, it is the embedding's: one-hot tokens pick a column of A.
     """
+    follow_earlier_kernels()
     lora = Lora(tables, arena, partials, part, first_target, aligned(inputs, config.alignment))
-    _shrink_tiles(lora, x, 1, config.vector_inputs, config)
-    _shrink_tiles(lora, x, config.tile_rows, config.tile_inputs, config)
+    # A vector's x is small beside A, so each module has its own program, which reads long runs of few rank rows.
+    _shrink_tiles(lora, x, 1, t.RANK_BLOCK, config.vector_inputs, config)
+    _shrink_tiles(lora, x, config.tile_rows, config.tile_lanes, config.tile_inputs, config)
 
 
 @inline
-def _shrink_tiles(lora, x, tile_rows: tl.constexpr, block: tl.constexpr, config: tl.constexpr):
+def _shrink_tiles(lora, x, tile_rows: tl.constexpr, width: tl.constexpr, block: tl.constexpr, config: tl.constexpr):
+    """A lane is one rank of one module. A program takes `width` of them, over one split of one tile's inputs."""
     tiles, count, turn = work_list(lora, t.SHRINK_VECTORS, t.SHRINK_TILES, tile_rows)
-    splits = load_int(lora.tables + lora.part + t.SHRINK_SPLITS)
+    splits = _split_count(lora, tile_rows, config.modules)
     split_inputs = ceil_div(ceil_div(lora.inputs, block), splits) * block
-    rows, lanes = tl.arange(0, tile_rows), tl.arange(0, config.lanes)
-    in_stack = lanes < t.RANK_BLOCK * config.modules
-    for work in loop(turn, count * splits, tl.num_programs(0)):
-        tile, split = tiles + work // splits * t.TILE_COLUMNS, work % splits
+    shares: tl.constexpr = (t.RANK_BLOCK * config.modules + width - 1) // width
+    rows = tl.arange(0, tile_rows)
+    for work in loop(turn, count * shares * splits, tl.num_programs(0)):
+        tile, split = tiles + work // splits // shares * t.TILE_COLUMNS, work % splits
+        lanes = work // splits % shares * width + tl.arange(0, width)
+        in_stack = lanes < t.RANK_BLOCK * config.modules
         entries = _module_entry(lora, tile, lanes // t.RANK_BLOCK)
         first_rank = load_int(tile + t.FIRST_RANK)
         ranks = first_rank + lanes % t.RANK_BLOCK
@@ -130,9 +145,9 @@ def _products(
 ):
     """[rows, lanes]: each row of x times each rank row of A, over the inputs from start to stop."""
     if tile_rows == 1:
-        totals = tl.full((config.lanes, block), 0.0, tl.float32)
+        totals = tl.full((a.shape[0], block), 0.0, tl.float32)
     else:
-        totals = tl.full((tile_rows, config.lanes), 0.0, tl.float32)
+        totals = tl.full((tile_rows, a.shape[0]), 0.0, tl.float32)
     for first in loop(start, stop, block, num_stages=config.stages):
         columns = first + tl.arange(0, block)
         inside = columns < inputs
@@ -157,13 +172,14 @@ def add_lora(y, lora, tile, module, columns, inside, config: tl.constexpr):
     if rank > 0:
         delta = tl.full(y.shape, 0.0, tl.float32)
         for first_rank in loop(0, rank, t.RANK_BLOCK, num_stages=1):
-            ranks = first_rank + tl.arange(0, t.RANK_BLOCK)
-            b_rows = _rank_rows(lora, tile, ranks, ranks < rank, b_offset, config.alignment)
-            b = tl.load(b_rows[:, None] + columns[None, :], mask=(ranks < rank)[:, None] & inside[None, :], other=0.0)
-            shrunk = _add_splits(lora, tile, first_rank, module, y.shape[0], config.modules)
             if y.shape[0] == 1:
-                delta += tl.reduce(shrunk * b.to(tl.float32), 0, SUM)[None, :]
+                # B is loaded last so that Triton lays the product out as B, and moves only the sums between threads.
+                sums = _vector_splits(lora, tile, first_rank, module, config.modules)
+                b = _b_block(lora, tile, first_rank, rank, b_offset, columns, inside, config.alignment)
+                delta += tl.reduce(b.to(tl.float32) * tl.reduce(sums, 1, SUM)[:, None], 0, SUM)[None, :]
             else:
+                b = _b_block(lora, tile, first_rank, rank, b_offset, columns, inside, config.alignment)
+                shrunk = _add_splits(lora, tile, first_rank, module, y.shape[0], config.modules)
                 delta = dot(narrow(shrunk, b.dtype), b, delta)
         if bias_offset >= 0:
             delta += _vector(lora, tile, bias_offset, columns, inside, config.alignment)
@@ -174,13 +190,26 @@ def add_lora(y, lora, tile, module, columns, inside, config: tl.constexpr):
 
 
 @inline
+def _b_block(lora, tile, first_rank, rank, b_offset, columns, inside, alignment: tl.constexpr):
+    """Loads [ranks, columns] of B, for one block of ranks."""
+    ranks = first_rank + tl.arange(0, t.RANK_BLOCK)
+    rows = _rank_rows(lora, tile, ranks, ranks < rank, b_offset, alignment)
+    return tl.load(rows[:, None] + columns[None, :], mask=(ranks < rank)[:, None] & inside[None, :], other=0.0)
+
+
+@inline
+def _vector_splits(lora, tile, first_rank, module, modules: tl.constexpr):
+    """Loads a vector's partial sums of A x as [ranks, splits], for one block of ranks."""
+    splits, every_split = _split_count(lora, 1, modules), tl.arange(0, t.MAX_SHRINK_SPLITS)[None, :]
+    offsets = (every_split * modules + module) * t.RANK_BLOCK + tl.arange(0, t.RANK_BLOCK)[:, None]
+    return load_float(_partial_sums(lora, tile, first_rank, 0, splits, modules) + offsets, every_split < splits)
+
+
+@inline
 def _add_splits(lora, tile, first_rank, module, tile_rows: tl.constexpr, modules: tl.constexpr):
-    """A x for one block of ranks: [rows, ranks], or a column if there is one row."""
-    splits, row_count = load_int(lora.tables + lora.part + t.SHRINK_SPLITS), load_int(tile + t.ROW_COUNT)
-    if tile_rows == 1:
-        rows, ranks = tl.arange(0, 1)[None, :], tl.arange(0, t.RANK_BLOCK)[:, None]
-    else:
-        rows, ranks = tl.arange(0, tile_rows)[:, None], tl.arange(0, t.RANK_BLOCK)[None, :]
+    """Adds up a tile's partial sums to give A x as [rows, ranks], for one block of ranks."""
+    splits, row_count = _split_count(lora, tile_rows, modules), load_int(tile + t.ROW_COUNT)
+    rows, ranks = tl.arange(0, tile_rows)[:, None], tl.arange(0, t.RANK_BLOCK)[None, :]
     sums = _partial_sums(lora, tile, first_rank, 0, splits, modules) + (rows * modules + module) * t.RANK_BLOCK + ranks
     total = tl.full(sums.shape, 0.0, tl.float32)
     for first in loop(0, splits, _SPLITS_AT_ONCE):

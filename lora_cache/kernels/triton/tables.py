@@ -13,20 +13,24 @@ import triton.language as tl
 
 from lora_cache.adapters import layout as layouts
 from lora_cache.adapters.config import MAX_RANK
-from lora_cache.kernels.triton.launch_table import MAX_PROGRAMS, LaunchSettings
+from lora_cache.kernels.triton.launch_table import LaunchSettings
+from lora_cache.models.spec import ModelSpec
 from lora_cache.step import batch as batches
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 
 # The buffers hold a full step at this rank. A step that needs more is run in parts.
 _USUAL_RANK = 512
+# The results of split attention tiles have room for this many heads, half for prefill and half for decode.
+_SPLIT_HEADS = 65536
+_ROWS_AS_ONE_VECTOR = 8  # shrinking this many rows of a tile takes about as long as shrinking a vector
 
 
 def _constants(*values: int) -> list[tl.constexpr]:
     return [tl.constexpr(value) for value in values]
 
 
-RANK_BLOCK, MAX_KEY_SPLITS, KEYS_IN_BLOCK = _constants(16, 32, BLOCK_TOKENS)
+RANK_BLOCK, MAX_SHRINK_SPLITS, MAX_KEY_SPLITS, KEYS_IN_BLOCK = _constants(16, 16, 32, BLOCK_TOKENS)
 
 # The header. A list takes two entries: where it starts, and how many items it has.
 TOKEN_IDS, POSITIONS, ROW_BLOCKS, PREFILL_TILES, DECODE_TILES, MERGES = _constants(*range(0, 12, 2))
@@ -38,7 +42,9 @@ ALL_ROWS_PART, OUTPUT_PART, HEADER_ENTRIES = 12, 22, 32
 # An SGMV tile: consecutive rows of one adapter. A vector is a tile of one row. Shrink has one for each block of ranks.
 FIRST_ROW, ROW_COUNT, MODULES, PIECES, VECTORS, FIRST_PARTIAL, FIRST_RANK, TILE_COLUMNS = _constants(*range(8))
 # An attention tile: consecutive queries of one request, and one of the splits of their keys. It starts as above.
-FIRST_POSITION, BLOCKS, KEY_SPLIT, KEY_SPLITS, ATTENTION_COLUMNS = _constants(*range(2, 7))
+FIRST_POSITION, BLOCKS, KEY_SPLIT, KEY_SPLITS, FIRST_SLOT, ATTENTION_COLUMNS = _constants(*range(2, 8))
+# A row whose keys are split. Each split leaves its results in a slot, and a row's slots are consecutive.
+MERGED_ROW, MERGED_SLOT, MERGED_SPLITS, MERGE_COLUMNS = _constants(*range(4))
 # A module of a layout. The scale is its float32 bits.
 RANK, ROW_OFFSET, GAIN_OFFSET, BIAS_OFFSET, SCALE, MODULE_COLUMNS = _constants(
     layouts.RANK, layouts.ROW_OFFSET, layouts.GAIN_OFFSET, layouts.BIAS_OFFSET, 4, 5
@@ -55,8 +61,8 @@ class StepShape(NamedTuple):
 
     rows: int
     output_rows: int
-    prefill_tiles: int
-    decode_tiles: int
+    prefills: bool  # some span is too long for a decode tile
+    adapters: bool
 
     def covers(self, other: "StepShape") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
@@ -72,16 +78,16 @@ def max_partial_rows(limits: BatchLimits) -> int:
     return int(max(limits.max_batch_tokens * _USUAL_RANK, MAX_RANK) // RANK_BLOCK.value)
 
 
-def max_decode_tiles(requests: int, programs: int, kv_heads: int) -> int:
-    return min(requests + programs // kv_heads, requests * int(MAX_KEY_SPLITS.value))
+def split_slots(query_heads: int) -> int:
+    return _SPLIT_HEADS // query_heads
 
 
-def max_table_entries(limits: BatchLimits, targets: int) -> int:
+def max_table_entries(limits: BatchLimits, spec: ModelSpec) -> int:
     requests, rows = limits.max_spans, limits.max_batch_tokens
     tiles = 2 * requests + rows // RANK_BLOCK.value
     sgmv = 2 * (tiles + (tiles * _USUAL_RANK + MAX_RANK) // RANK_BLOCK.value) * TILE_COLUMNS.value
-    attention = (rows + requests + MAX_PROGRAMS) * ATTENTION_COLUMNS.value
-    for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK + targets * MODULE_COLUMNS.value
+    attention = (rows + split_slots(spec.query_heads)) * (ATTENTION_COLUMNS.value + MERGE_COLUMNS.value)
+    for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK + len(spec.targets) * MODULE_COLUMNS.value
     return int(
         HEADER_ENTRIES + limits.max_output_rows + 3 * rows + sgmv + attention + (requests + 1) * for_each_request
     )
@@ -105,21 +111,26 @@ class _Writer:
 class Tiler:
     """Cuts a batch into the kernels' work."""
 
-    settings: LaunchSettings
-    programs: int  # as many as fill the GPU
-    targets: int
-    kv_heads: int
-    prefill_tokens: int  # in an attention tile
+    spec: ModelSpec
     limits: BatchLimits
+    settings: LaunchSettings
+    processors: int
+    decode_tokens: int  # the most in an attention tile of each kind
+    prefill_tokens: int
+
+    @property
+    def wanted_attention_tiles(self) -> int:
+        """As many as fill the GPU."""
+        return max(self.processors * self.settings.attention_programs // self.spec.kv_heads, 1)
 
     def tile(self, batch: Batch) -> Step:
         writer = _Writer()
         output_count = len(batch.output_rows)
         writer.append(batch.output_rows)
         writer.append(np.zeros(self.limits.max_output_rows - output_count, np.int64))
-        prefill_tiles, decode_tiles = self._add_attention(writer, batch)
+        prefills = self._add_attention(writer, batch)
 
-        modules = np.zeros((1 + len(batch.layouts), self.targets, MODULE_COLUMNS.value), np.int64)
+        modules = np.zeros((1 + len(batch.layouts), len(self.spec.targets), MODULE_COLUMNS.value), np.int64)
         for table, layout in zip(modules[1:], batch.layouts, strict=True):  # the first, of rank 0, is the base model's
             table[:, : SCALE.value], table[:, SCALE.value] = layout.modules, layout.scales.view(np.int32)
         starts = writer.append(modules), writer.append(batch.piece_offsets)
@@ -128,7 +139,7 @@ class Tiler:
             self._add_sgmv(writer, ALL_ROWS_PART, batch.segments, len(batch.token_ids), ranks, *starts),
             self._add_sgmv(writer, OUTPUT_PART, batch.output_segments, output_count, ranks, *starts),
         )
-        shape = StepShape(len(batch.token_ids), output_count, prefill_tiles, decode_tiles)
+        shape = StepShape(len(batch.token_ids), output_count, prefills, bool(batch.layouts))
         return Step(np.concatenate(writer.parts), shape, partial_rows)
 
     def _add_sgmv(
@@ -141,14 +152,15 @@ class Tiler:
         tiles = np.zeros((len(owner), TILE_COLUMNS.value), np.int64)
         tiles[:, FIRST_ROW.value] = first_row[owner] + skipped
         tiles[:, ROW_COUNT.value] = tile_rows = np.minimum(count[owner] - skipped, self.settings.tile_rows)
-        tiles[:, MODULES.value] = modules + (layout[owner] + 1) * (self.targets * MODULE_COLUMNS.value)
+        tiles[:, MODULES.value] = modules + (layout[owner] + 1) * (len(self.spec.targets) * MODULE_COLUMNS.value)
         tiles[:, PIECES.value] = pieces + first_piece[owner]
         tiles[:, VECTORS.value] = vectors[owner]
 
         rank_blocks = -(-ranks[layout[owner] + 1] // RANK_BLOCK.value)
         tile, rank_block = _repeat(rank_blocks)
         room = max_partial_rows(self.limits) // max(tile_rows[tile].sum(), 1)
-        splits = max(1, min(self.programs // max(len(tile), 1), self.settings.max_shrink_splits, room))
+        work = max(int((-(-tile_rows[tile] // _ROWS_AS_ONE_VECTOR)).sum()), 1)
+        splits = max(1, min(self.processors * self.settings.shrink_programs // work, MAX_SHRINK_SPLITS.value, room))
         partial_rows = rank_blocks * tile_rows * splits  # a tile's sums are [rank block, split, row]
         tiles[:, FIRST_PARTIAL.value] = partial_rows.cumsum() - partial_rows
         shrinks = tiles[tile]
@@ -161,8 +173,8 @@ class Tiler:
         writer.header[part + SHRINK_SPLITS.value], writer.header[part + ROWS.value] = splits, rows
         return int(partial_rows.sum())
 
-    def _add_attention(self, writer: _Writer, batch: Batch) -> tuple[int, int]:
-        """Returns the numbers of prefill and decode tiles."""
+    def _add_attention(self, writer: _Writer, batch: Batch) -> bool:
+        """Returns whether there are prefill tiles."""
         _, count, _, first_block = batch.spans.T
         writer.add_list(TOKEN_IDS, batch.token_ids)
         writer.add_list(POSITIONS, batch.positions)
@@ -170,28 +182,48 @@ class Tiler:
         spans = np.zeros((len(count), ATTENTION_COLUMNS.value), np.int64)
         spans[:, : batches.SPAN_COLUMNS] = batch.spans
         spans[:, BLOCKS.value] += writer.append(batch.block_offsets)
-        spans[:, KEY_SPLITS.value] = 1
 
-        long = spans[count > 1]
+        long = spans[count > self.decode_tokens]
         span, index = _repeat(-(-long[:, ROW_COUNT.value] // self.prefill_tokens))
         prefill, skipped = long[span], index * self.prefill_tokens
         prefill[:, FIRST_ROW.value] += skipped
         prefill[:, FIRST_POSITION.value] += skipped
         prefill[:, ROW_COUNT.value] = np.minimum(prefill[:, ROW_COUNT.value] - skipped, self.prefill_tokens)
-        writer.add_list(PREFILL_TILES, prefill[::-1])  # later queries see more keys, so they should start first
 
-        # Each context is split by its share of all the keys, so that a long one among short ones is not left alone.
-        short = spans[count == 1]
-        keys = short[:, FIRST_POSITION.value] + 1
-        share = -(-keys * (self.programs // self.kv_heads) // max(keys.sum(), 1))
-        splits = np.minimum(share, keys // self.settings.min_split_keys).clip(1, MAX_KEY_SPLITS.value)
-        short[:, KEY_SPLITS.value] = splits
-        span, index = _repeat(splits)
-        decode = short[span]
-        decode[:, KEY_SPLIT.value] = index
+        slots = split_slots(self.spec.query_heads) // 2
+        decode, decode_merges = self._split_keys(spans[count <= self.decode_tokens], 0, slots)
+        prefill, prefill_merges = self._split_keys(prefill, slots, slots)
         writer.add_list(DECODE_TILES, decode)
-        writer.add_list(MERGES, (splits.cumsum() - splits)[splits > 1])  # each split context's first tile
-        return len(prefill), len(decode)
+        writer.add_list(PREFILL_TILES, prefill)
+        writer.add_list(MERGES, np.concatenate([decode_merges, prefill_merges]))
+        return len(prefill) > 0
+
+    def _split_keys(self, tiles: Table, first_slot: int, slots: int) -> tuple[Table, Table]:
+        """Gives a tile for each split, with the longest first, and the rows to merge.
+
+        Each tile is split by its share of all the keys, so that a long context among short ones is not left alone.
+        """
+        no_merges = np.zeros((0, MERGE_COLUMNS.value), np.int64)
+        if not len(tiles):
+            return tiles, no_merges
+        rows = tiles[:, ROW_COUNT.value]
+        keys = tiles[:, FIRST_POSITION.value] + rows
+        share = keys * min(self.wanted_attention_tiles, slots // rows.max()) // keys.sum()
+        splits = np.minimum(share, keys // self.settings.min_split_keys).clip(1, MAX_KEY_SPLITS.value)
+        tiles[:, KEY_SPLITS.value] = splits
+        order = (-keys // splits).argsort(kind="stable")
+        if splits.max() == 1:
+            return tiles[order], no_merges
+
+        merged_rows = rows * (splits > 1)
+        tiles[:, FIRST_SLOT.value] = first_slots = first_slot + ((merged_rows * splits).cumsum() - merged_rows * splits)
+        tile, row = _repeat(merged_rows)
+        merges = tiles[tile, FIRST_ROW.value] + row, first_slots[tile] + row * splits[tile], splits[tile]
+        tile, split = _repeat(splits[order])
+        tiles = tiles[order[tile]]
+        tiles[:, KEY_SPLIT.value] = split
+        tiles[:, FIRST_SLOT.value] += split
+        return tiles, np.column_stack(merges)
 
 
 def some_rows(batch: Batch, start: int, stop: int) -> Batch:

@@ -4,16 +4,15 @@ import torch
 
 from lora_cache.kernels.collectives import gathering_bytes
 from lora_cache.kernels.triton import tables
-from lora_cache.kernels.triton.launch_table import MAX_PROGRAMS
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES
 from lora_cache.kernels.triton.tables import StepShape
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.sampling.device import sampling_bytes
 from lora_cache.step.limits import BatchLimits
 
-_DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_PREFILL_ROWS = (64, 128, 256, 384, 512)  # launching a longer step should take less time than running it
-_GRAPHED_PROMPTS = 16
+_DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
+_PREFILL_ROWS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+_GRAPHS_PER_DOUBLING = 8  # beyond those, so that padding adds at most an eighth
 
 # Allowances for what CUDA and torch take unseen. `make gpu-check` holds their sum against the driver's own count.
 _MIB = 1 << 20
@@ -31,10 +30,10 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
     widest = max(hidden, *(sum(module.outputs for module in stack) for stack in stacks))
     is_shard = spec.shard is not None
     keeps_updates = is_shard or any(layer.attention_post_norm or layer.mlp_post_norm for layer in spec.layers)
-    split_heads = tables.max_decode_tiles(limits.max_spans, MAX_PROGRAMS, spec.kv_heads) * spec.query_heads
+    split_heads = tables.split_slots(spec.query_heads) * spec.query_heads
     partial_sums = tables.max_partial_rows(limits) * max(map(len, stacks)) * tables.RANK_BLOCK.value
     return {
-        "tables": (tables.max_table_entries(limits, len(spec.targets)), torch.int64),
+        "tables": (tables.max_table_entries(limits, spec), torch.int64),
         "partials": (partial_sums, torch.float32),
         "hidden": (rows * hidden, torch.float32),
         "normalised": (rows * hidden, dtype),
@@ -58,19 +57,17 @@ def rotation_table(rope: RopeSpec, positions: int) -> torch.Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude
 
 
-def graph_shapes(spec: ModelSpec, limits: BatchLimits, programs: int, prefill_tokens: int) -> list[StepShape]:
-    """A step is padded to the first of these that covers it: decode at a few sizes, then short steps with prompts."""
-
-    def shape(rows: int, prefill_tiles: int) -> StepShape:
-        requests = min(rows, limits.max_batch_size)
-        decode_tiles = tables.max_decode_tiles(requests, programs, spec.kv_heads)
-        return StepShape(rows, min(rows, limits.max_output_rows), prefill_tiles, decode_tiles)
-
-    decode = {min(rows, limits.max_batch_size, limits.max_batch_tokens) for rows in _DECODE_ROWS}
-    prefill = {min(rows, limits.max_batch_tokens) for rows in _PREFILL_ROWS}
+def graph_shapes(limits: BatchLimits) -> list[StepShape]:
+    """A step is padded to the first of these that covers it. The last covers every step."""
+    prefill_rows = list(_PREFILL_ROWS)
+    while (last := prefill_rows[-1]) < limits.max_batch_tokens:
+        prefill_rows += range(last, 2 * last + 1, last // _GRAPHS_PER_DOUBLING)
+    sizes = {(min(rows, limits.max_batch_size, limits.max_batch_tokens), False) for rows in _DECODE_ROWS}
+    sizes |= {(min(rows, limits.max_batch_tokens), True) for rows in prefill_rows}
     return sorted(
-        [shape(rows, 0) for rows in decode]
-        + [shape(rows, rows // prefill_tokens + _GRAPHED_PROMPTS) for rows in prefill]
+        StepShape(rows, min(rows, limits.max_output_rows), prefills, adapters)
+        for rows, prefills in sizes
+        for adapters in (False, True)
     )
 
 
@@ -83,7 +80,7 @@ def workspace_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) ->
     buffers = sum(count * kind.itemsize for count, kind in buffer_sizes(spec, dtype, limits).values())
     ropes = {layer.rope for layer in spec.layers if layer.rope is not None}
     rotations = sum(limits.max_model_len * 2 * len(rope.inverse_frequencies) * 4 for rope in ropes)
-    graphs = len(graph_shapes(spec, limits, MAX_PROGRAMS, 1))
+    graphs = len(graph_shapes(limits))
     for_each_layer = graphs * _GRAPH_BYTES_PER_LAYER + _ROUNDING_BYTES_PER_LAYER
     unseen = 2 * _CUBLAS_BYTES + _KERNEL_CODE_BYTES + (len(spec.layers) + 1) * for_each_layer
     unseen += _NCCL_BYTES if spec.shard else 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lora_cache.engine import handle_of
+from lora_cache.kernels.triton import tables
 from lora_cache.kernels.triton.launch_table import LaunchSettings
 from tests.support.kernel_cases import (
     LIMITS,
@@ -23,14 +24,14 @@ from tests.support.triton_rig import DEVICE, triton_rig
 PLAIN = SPECS["plain"]
 # So that a tiny model takes several turns of every loop, and is split along its inputs and its keys.
 SMALL_BLOCKS = LaunchSettings(
-    programs_per_processor=6,
-    tile_rows=16,
-    max_shrink_splits=5,
+    shrink_programs=6,
+    attention_programs=6,
     shrink_block_bytes=1024,
     vector_columns=64,
     tile_columns=32,
-    query_block_bytes=1024,
-    key_block_bytes=1024,
+    prefill_lines=16,
+    prefill_key_bytes=1024,
+    decode_key_bytes=1024,
     min_split_keys=8,
 )
 
@@ -67,10 +68,12 @@ def test_work_split_along_inputs_columns_and_keys():
     spec = replace(spec, layers=(replace(spec.layers[0], window=21), spec.layers[1]))
     adapter = RandomAdapter(varied_layout(spec, ranks=(3, 16)))
     rig = triton_rig(spec, settings=SMALL_BLOCKS, graphs=False)
-    requests = [Request(adapter, 50, decode_steps=1), Request(None, 1, decode_steps=1)]
-    *_, last = rig.place(requests)
-    assert rig.kernels.tiler.tile(last).shape.decode_tiles > len(last.spans), "no context is split"
-    rig.check(requests)
+    # The chunk after the first 48 tokens fills a decode tile, or needs a prefill tile.
+    for prompt_tokens, kind in ((50, tables.DECODE_TILES), (58, tables.PREFILL_TILES)):
+        requests = [Request(adapter, prompt_tokens, decode_steps=1), Request(None, 1, decode_steps=1)]
+        step = rig.kernels.tiler.tile(rig.place(requests)[1])
+        assert step.tables[kind.value + 1] > 2, "no context is split"
+        rig.check(requests)
 
 
 def test_a_step_whose_ranks_outgrow_the_buffers_runs_in_parts():

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lora_cache.kernels.triton
 from lora_cache.kernels.triton.program import run_eagerly
+from lora_cache.kernels.triton.sgmv import shrink
 from tests.support.kernel_cases import SPECS, RandomAdapter, Request, plain_layout, varied_layout
 from tests.support.triton_rig import DEVICE, triton_rig
 
@@ -54,7 +55,7 @@ def test_a_recorded_step_replays_with_any_other_adapter_mix(monkeypatch):
 
     varied, wide = RandomAdapter(varied_layout(PLAIN, (1, 9))), RandomAdapter(plain_layout(PLAIN, 20))
     # Each mix has less work than the one before, whose tables it must not see.
-    for seed, (adapters, decode_steps) in enumerate([((varied, None, wide, wide), 1), ((None, None, None), 0)]):
+    for seed, (adapters, decode_steps) in enumerate([((varied, None, wide, wide), 1), ((None, wide, None), 0)]):
         for batch in rig.place([Request(adapter, 1, decode_steps) for adapter in adapters], seed):
             assert stage(batch) == shape
             recording.replay()
@@ -75,8 +76,21 @@ def test_prepare_launches_every_kernel_that_a_step_does_and_leaves_the_arena_alo
     assert (rig.kernels.arena == 0xFF).all()
     prepared = set(launched)
     launched.clear()
-    rig.check([Request(RandomAdapter(plain_layout(PLAIN, 2)), 2, 0), Request(None, 1, 0)])
+    rig.check([Request(RandomAdapter(plain_layout(PLAIN, 2)), 12, 0), Request(None, 1, 0)])
     assert launched == prepared
+
+
+def test_a_step_without_adapters_launches_no_shrink(monkeypatch):
+    rig = triton_rig(PLAIN)
+
+    def shrinks(adapter):
+        (batch,) = rig.place([Request(adapter, 20, 0), Request(None, 1, 0)])
+        shape = rig.kernels.stage(rig.kernels.tiler.tile(batch))
+        recording = Recording(monkeypatch, lambda: run_eagerly(rig.kernels.operations, shape))
+        return sum(args[0] is shrink for _, args, _ in recording.calls)
+
+    assert shrinks(RandomAdapter(plain_layout(PLAIN, 2))) == 2 + 4 * len(PLAIN.layers)
+    assert shrinks(None) == 0
 
 
 def test_aligned_is_the_only_hint():
