@@ -46,11 +46,9 @@ def test_a_bad_access_is_a_fault(offsets, message):
 
 @pytest.mark.parametrize("device", ["cpu", A100])
 def test_a_kernel_cannot_reach_pageable_memory_or_another_gpu(device):
+    source, target = (torch.zeros(512, dtype=torch.int32, device=each) for each in (device, H100))
     with pytest.raises(RuntimeError, match="the emulation refused"):
-        copy_blocks[(1,)](
-            torch.zeros(512, dtype=torch.int32, device=device),
-            *[torch.zeros(512, dtype=torch.int32, device=H100), 0, 0, 0, 0],
-        )
+        copy_blocks[(1,)](source, target, 0, 0, 0, 0)
     with pytest.raises(Fault, match="neither on the current GPU nor page-locked"):
         torch.cuda.synchronize()
 
@@ -154,15 +152,16 @@ def fork(value):
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         value.fill_(1)
+    return side
 
 
 def test_a_tensor_freed_while_another_stream_uses_it_is_a_fault(machine):
     def use_and_free(seed, *, recorded):
         machine.reset(seed)
         value = torch.zeros(1, device=H100)
-        fork(value)
+        side = fork(value)
         if recorded:
-            value.record_stream(None)
+            value.record_stream(side)
         del value
         torch.ones(1, device=H100)
         torch.cuda.synchronize()

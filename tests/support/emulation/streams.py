@@ -153,7 +153,7 @@ class Event:
         (stream or current_stream()).wait_event(self)
 
     def query(self, polled_before=False):
-        """The first poll runs nothing, and each later one has an even chance of running the work."""
+        """The first poll never forces the work, and each later one does so with an even chance."""
         runs = (self._was_polled or polled_before) and machine.rng.random() < 0.5
         self._was_polled = True
         machine.finish(self.last if runs else [])

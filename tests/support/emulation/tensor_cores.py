@@ -16,6 +16,8 @@ _SWIZZLE_BYTES = {1: 128, 2: 64, 3: 32}
 @instruction(r"(?P<direction>ld|st)matrix\.sync\.aligned\.m8n8\.x[124](?P<transposed>\.trans)?\.shared(?:::cta)?\.b16")
 def move_tiles(p, first, second, *, direction, transposed):
     """Lanes 8 * n to 8 * n + 7 give the addresses of the rows of tile n in shared memory."""
+    if not p.mask.all():
+        raise Fault("only some threads reach a collective instruction")
     names, address = (first, second) if direction == "ld" else (second, first)
     programs, tiles = p.shape[0], len(names)
     addresses = p.full(p.address(address, "shared")).reshape(programs, -1, WARP)[..., : 8 * tiles]
