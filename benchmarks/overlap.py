@@ -37,7 +37,7 @@ from server.fronts import Fronts
 from server.gc_tuning import tune_gc_for_serving
 
 EMBEDDED_REQUESTS, HTTP_STREAMS = 256, 64
-H100_PROGRAMS, PREFILL_TILE_TOKENS = 3 * 132, 16
+H100_PROCESSORS = 132
 
 
 class StandInExecutor:
@@ -50,9 +50,7 @@ class StandInExecutor:
         self.tiers = RamTiers(memory.device_cache_bytes, memory.host_cache_bytes)
         self.step_seconds = step_seconds
         self.step_ends: list[float] = []
-        self._tiler = Tiler(
-            LaunchSettings(), H100_PROGRAMS, len(spec.targets), spec.kv_heads, PREFILL_TILE_TOKENS, limits
-        )
+        self._tiler = Tiler(spec, limits, LaunchSettings(), H100_PROCESSORS, decode_tokens=4, prefill_tokens=32)
         self._tokens = [Choice(token_id) for token_id in range(spec.vocab_size)]
         self._random = Random(0)
         self._last_step: LaunchedStep | None = None

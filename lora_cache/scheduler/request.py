@@ -47,12 +47,12 @@ class Request:
         self.max_kv_tokens = self.num_tokens + self.max_tokens - 1  # the last sample is never fed back
 
     @property
-    def weights(self) -> AdapterVersion | None:
+    def version(self) -> AdapterVersion | None:
         return self.lease.version
 
     @property
     def adapter_digest(self) -> str:
-        return self.weights.description.digest if self.weights else ""
+        return self.version.description.digest if self.version else ""
 
     @property
     def num_unscheduled_tokens(self) -> int:

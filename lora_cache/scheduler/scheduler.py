@@ -85,12 +85,12 @@ class Scheduler:
         """Accepts a request that is sure to finish, or raises. `max_tokens` is lowered to what the tier can hold."""
         if not prompt_ids:
             raise InvalidArgumentError("the prompt has no tokens")
-        weights = self._find_weights(lora_task_id, now)
-        if weights and weights.model is not model:
+        version = self._find_version(lora_task_id, now)
+        if version and version.model is not model:
             raise InvalidArgumentError(
-                f"adapter {lora_task_id} belongs to the model {weights.model.name!r}, not {model.name!r}"
+                f"adapter {lora_task_id} belongs to the model {version.model.name!r}, not {model.name!r}"
             )
-        room_tokens = self._check_prompt_fits(len(prompt_ids), model, weights)
+        room_tokens = self._check_prompt_fits(len(prompt_ids), model, version)
         if (waiting := self._lanes.of[model].waiting) >= self._max_waiting:
             raise ResourceExhaustedError(f"the queue is full: {waiting} requests are waiting (--max-waiting-requests)")
 
@@ -106,17 +106,17 @@ class Scheduler:
             max_tokens=max_tokens,
             next_output_position=0 if scores_prompt else len(token_ids) - 1,
             salt=salt,
-            lease=self._catalog.residency.lease(weights, kv_bytes),
-            adapter_found_in=self._count_adapter_lookup(weights) if weights else None,
+            lease=self._catalog.residency.lease(version, kv_bytes),
+            adapter_found_in=self._count_adapter_lookup(version) if version else None,
         )
         self.disk_queue.add(request)
         return request
 
     def _enqueue(self, request: Request) -> None:
         """Queues a request whose adapter is in the host tier. Before that, its digest and layout may be unknown."""
-        if request.weights:
-            self._catalog.residency.retain(request.weights)
-            request.adapter = request.weights.placed
+        if request.version:
+            self._catalog.residency.retain(request.version)
+            request.adapter = request.version.placed
         model = request.model
         root = root_key(model.name, request.adapter_digest, request.salt)
         request.table = BlockTable(self._pool, root, request.token_ids, BLOCK_TOKENS, model.block_bytes, model.index)
@@ -134,8 +134,8 @@ class Scheduler:
                 self._leave_device(request)
             else:
                 self.waiting.remove(request)
-            if request.weights:
-                self._catalog.residency.release(request.weights)
+            if request.version:
+                self._catalog.residency.release(request.version)
         self._catalog.residency.end_lease(request.lease)
         self._lanes.of[request.model].requests -= 1
         if not self._requests:
@@ -285,12 +285,12 @@ class Scheduler:
         """Takes the adapter, the cached prefix and blocks for the other known tokens, together or not at all."""
         cached = request.table.cached_prefix(request.reusable_blocks)
         blocks = cached + [request.table.new_block() for _ in range(_blocks_for(request.num_tokens) - len(cached))]
-        entries: list[Entry] = [request.weights, *blocks] if request.weights else blocks
+        entries: list[Entry] = [request.version, *blocks] if request.version else blocks
         from_host = sum(not block.on_device for block in cached)
         absent_bytes = sum(entry.size_bytes for entry in entries if not entry.on_device)
 
         outcome = self._pool.acquire(entries, spare_bytes=watermark_bytes)
-        owner = f"adapter {request.weights.lora_task_id}" if request.weights else "the base model"
+        owner = f"adapter {request.version.lora_task_id}" if request.version else "the base model"
         self._catalog.note_evictions(f"a request for {owner} needed {absent_bytes} bytes", now)
         if outcome is Outcome.REFUSED:
             request.needed_bytes = unpinned_bytes(entries)
@@ -313,12 +313,12 @@ class Scheduler:
         self.running.remove(request)
         self._lanes.of[request.model].running -= 1
         request.table.release()
-        if request.weights:
-            self._pool.release([request.weights])  # after the blocks, which are of no use without it
+        if request.version:
+            self._pool.release([request.version])  # after the blocks, which are of no use without it
 
     # Acceptance.
 
-    def _find_weights(self, lora_task_id: int | None, now: float) -> AdapterVersion | None:
+    def _find_version(self, lora_task_id: int | None, now: float) -> AdapterVersion | None:
         try:
             return None if lora_task_id is None else self._catalog.usable_version(lora_task_id, now)
         except NotFoundError:
@@ -326,11 +326,11 @@ class Scheduler:
             self._pool.host.ledger.adapters.misses += 1
             raise
 
-    def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, weights: AdapterVersion | None) -> int:
+    def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, version: AdapterVersion | None) -> int:
         """Returns how many tokens the request can hold when it runs alone, or raises if its prompt does not fit."""
         needed = _blocks_for(prompt_tokens)
-        without_pins = self._pool.device.ledger.capacity_bytes - (weights.size_bytes if weights else 0)
-        with_pins = self._catalog.pins.kv_bytes_beside(weights)
+        without_pins = self._pool.device.ledger.capacity_bytes - (version.size_bytes if version else 0)
+        with_pins = self._catalog.pins.kv_bytes_beside(version)
         if needed * model.block_bytes <= with_pins:
             return with_pins // model.block_bytes * BLOCK_TOKENS
 
@@ -338,7 +338,7 @@ class Scheduler:
         held = max(without_pins if never else with_pins, 0) // model.block_bytes
         figures = (
             f"a prompt of {prompt_tokens} tokens needs {needed} KV blocks, but the device tier holds {held} "
-            f"({held * BLOCK_TOKENS} tokens)" + (f" beside the adapter's {weights.size_bytes} bytes" if weights else "")
+            f"({held * BLOCK_TOKENS} tokens)" + (f" beside the adapter's {version.size_bytes} bytes" if version else "")
         )
         if never:
             raise InvalidArgumentError(f"{figures}: shorten it, or raise --device-cache")
@@ -367,12 +367,12 @@ class Scheduler:
             adapter_evictions=self._catalog.departures.evictions(now),
         )
 
-    def _count_adapter_lookup(self, weights: AdapterVersion) -> Tier:
-        if weights.ready:
+    def _count_adapter_lookup(self, version: AdapterVersion) -> Tier:
+        if version.ready:
             self._pool.device.ledger.adapters.hits += 1
             return Tier.DEVICE
         self._pool.device.ledger.adapters.misses += 1
-        if not weights.resident:
+        if not version.resident:
             self._pool.host.ledger.adapters.misses += 1
             return Tier.DISK
         self._pool.host.ledger.adapters.hits += 1

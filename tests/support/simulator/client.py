@@ -38,7 +38,7 @@ class Client:
     def accepted(self, request, acceptance):
         """Notes the scheduler's request, and how many were accepted before it."""
         self.request, self.acceptance = request, acceptance
-        self.adapter_cells = cells_of(request.weights.description) if request.weights else []
+        self.adapter_cells = cells_of(request.version.description) if request.version else []
         self.states = states_of(self.adapter_cells, self.salt, self.prompt_ids)
 
     def read(self):

@@ -86,8 +86,8 @@ def check_state(rig):
     on_disk = [*scheduler.disk_queue.requests]
     assert Counter(scheduler.running + scheduler.waiting + on_disk) == Counter(live), "a request is lost or has stayed"
     # The pool's pins are those of live requests, copies, uploads, disk reads and explicit pins.
-    device = Counter(entry for r in scheduler.running for entry in (r.weights, *r.table.blocks) if entry)
-    host = Counter(request.weights for request in live if request.weights and request not in on_disk)
+    device = Counter(entry for r in scheduler.running for entry in (r.version, *r.table.blocks) if entry)
+    host = Counter(request.version for request in live if request.version and request not in on_disk)
     host.update(pool.copies.entries())
     if upload := catalog.host_upload:
         host.update(filter(None, (upload.version, upload.fallback)))
