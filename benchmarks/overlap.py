@@ -13,9 +13,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from random import Random
 from unittest import mock
 
+import numpy as np
 import torch
 from servers import DEFAULT_MODEL, HOST
 
@@ -51,8 +51,7 @@ class StandInExecutor:
         self.step_seconds = step_seconds
         self.step_ends: list[float] = []
         self._tiler = Tiler(spec, limits, LaunchSettings(), H100_PROCESSORS, decode_tokens=4, prefill_tokens=32)
-        self._tokens = [Choice(token_id) for token_id in range(spec.vocab_size)]
-        self._random = Random(0)
+        self._vocab_size, self._random = spec.vocab_size, np.random.default_rng(0)
         self._last_step: LaunchedStep | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
@@ -77,18 +76,18 @@ class StandInExecutor:
 
     def _sample(self, logits: None, rows: Sequence[object]) -> "StandInChoices":
         self.step_ends[-1] = max(self.step_ends[-1], time.perf_counter())  # the device waits if it is told late
-        return StandInChoices(self._random.choices(self._tokens, k=len(rows)), self.step_ends[-1])
+        return StandInChoices(self._random.integers(self._vocab_size, size=len(rows)).tolist(), self.step_ends[-1])
 
 
 class StandInChoices:
     token_ids = torch.zeros(0)
 
-    def __init__(self, choices: list[Choice], ready_at: float) -> None:
-        self._choices, self._ready_at = choices, ready_at
+    def __init__(self, token_ids: list[int], ready_at: float) -> None:
+        self._sampled, self._ready_at = token_ids, ready_at
 
     def wait(self) -> list[Choice]:
         time.sleep(max(self._ready_at - time.perf_counter(), 0))
-        return self._choices
+        return list(map(Choice, self._sampled))
 
 
 def run_embedded(engine: Engine, load: Load, vocab_size: int, adapters: list[str]) -> None:

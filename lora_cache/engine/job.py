@@ -13,7 +13,7 @@ from lora_cache.step.plan import ScheduledModel
 from lora_cache.step.result import Choice
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Job:
     """Turns each chosen token into what the caller reads, and decides when the answer is over."""
 
@@ -34,6 +34,9 @@ class Job:
     started: bool = False
     last_token_at: float | None = None
     prompt_scores: list[Choice] = field(default_factory=list)  # kept until the first piece of the answer
+    sampling_state: SamplingState = field(init=False)
+    _detokenizer: Detokenizer = field(init=False)
+    _stops: StopStrings = field(init=False)
 
     def __post_init__(self) -> None:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)

@@ -1,13 +1,13 @@
 """A launched step: which request each row of logits belongs to, and what becomes of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from torch import Tensor
 
 from lora_cache.messages import Sampling
 from lora_cache.sampling.state import RowState, SamplingState
-from lora_cache.step.batch import Batch, build_batch, by_adapter
+from lora_cache.step.batch import Batch, build_batch, in_batch_order
 from lora_cache.step.plan import Output, StepPlan
 from lora_cache.step.result import Choice, StepResult
 
@@ -40,7 +40,7 @@ class LaunchedStep:
         feeds_back = previous is not None and batch.token_ids.min() < 0
         last_tokens = previous._choices.token_ids if previous and feeds_back else None
         self._logits, self._sampler = forward(plan.model.index, batch, last_tokens), sampler
-        self._spans = [span for group in by_adapter(plan.spans).values() for span in group if span.output_rows]
+        self._spans = [span for span in in_batch_order(plan.spans) if span.output_rows]
         self._last_rows: dict[int, int] = {}  # by request id, counted from the end as negative indexes are
         row = -len(batch.output_rows)
         for span in self._spans:
@@ -62,9 +62,11 @@ class LaunchedStep:
     def result(self) -> StepResult:
         choices, result, row = self._choices.wait(), StepResult(), 0
         for span in self._spans:
-            own = [choice for choice in choices[row : row + span.output_rows] if choice]
-            row += span.output_rows
-            if len(own) < span.output_rows:
+            own = choices[row : (row := row + span.output_rows)]
+            if None in own:
                 result.failed.add(span.request_id)
-            (result.sampled if span.output is Output.SAMPLE else result.scored)[span.request_id] = own
+            else:
+                (result.sampled if span.output is Output.SAMPLE else result.scored)[span.request_id] = cast(
+                    "list[Choice]", own
+                )
         return result

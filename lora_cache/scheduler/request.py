@@ -28,9 +28,10 @@ class Request:
     lease: Lease
     adapter_found_in: Tier | None
 
-    # Both are set once its weights are in the host tier.
+    # These three are set once its adapter is in the host tier.
     table: BlockTable = field(init=False)
     adapter: PlacedAdapter | None = None
+    adapter_digest: str = ""
 
     num_tokens: int = field(init=False)
     max_kv_tokens: int = field(init=False)
@@ -49,10 +50,6 @@ class Request:
     @property
     def version(self) -> AdapterVersion | None:
         return self.lease.version
-
-    @property
-    def adapter_digest(self) -> str:
-        return self.version.description.digest if self.version else ""
 
     @property
     def num_unscheduled_tokens(self) -> int:

@@ -116,7 +116,7 @@ class Scheduler:
         """Queues a request whose adapter is in the host tier. Before that, its digest and layout may be unknown."""
         if request.version:
             self._catalog.residency.retain(request.version)
-            request.adapter = request.version.placed
+            request.adapter, request.adapter_digest = request.version.placed, request.version.description.digest
         model = request.model
         root = root_key(model.name, request.adapter_digest, request.salt)
         request.table = BlockTable(self._pool, root, request.token_ids, BLOCK_TOKENS, model.block_bytes, model.index)

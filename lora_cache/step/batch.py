@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,12 +42,10 @@ class Batch:
     output_segments: Table  # as `segments`, over the output rows alone
 
 
-def by_adapter(spans: Sequence[Span]) -> dict[PlacedAdapter | None, list[Span]]:
-    """The spans in the order in which a batch holds their rows."""
-    groups: dict[PlacedAdapter | None, list[Span]] = {}
-    for span in spans:
-        groups.setdefault(span.adapter, []).append(span)
-    return groups
+def in_batch_order(spans: Sequence[Span]) -> list[Span]:
+    """Returns the spans in the order in which a batch holds their rows, which keeps each adapter's together."""
+    places: dict[PlacedAdapter | None, int] = {}
+    return sorted(spans, key=lambda span: places.setdefault(span.adapter, len(places)))
 
 
 def build_batch(spans: Sequence[Span], last_samples: Mapping[int, int] | None = None) -> Batch:
@@ -59,7 +59,7 @@ def build_batch(spans: Sequence[Span], last_samples: Mapping[int, int] | None = 
     block_tables, piece_tables = [], []
     layouts: dict[Layout, int] = {}
     rows = blocks = pieces = 0
-    for adapter, group in by_adapter(spans).items():
+    for adapter, group in groupby(in_batch_order(spans), attrgetter("adapter")):
         first_row, first_output = rows, len(output_rows)
         for request_id, tokens, first_position, block_table, _, outputs, _ in group:
             span_table += rows, len(tokens), first_position, blocks
