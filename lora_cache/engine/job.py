@@ -9,6 +9,7 @@ from lora_cache.messages import FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer, StopStrings
 from lora_cache.sampling.state import SamplingState
 from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.tenant import Tenant
 from lora_cache.step.plan import ScheduledModel
 from lora_cache.step.result import Choice
 
@@ -29,6 +30,7 @@ class Job:
     deadline: float | None
     decode: Callable[[Sequence[int]], str]
     generation: Generation
+    tenant: Tenant | None = None
     scheduled: Request = field(init=False)  # set when the scheduler accepts it
     brought_weights: bool = False  # it came with its adapter, so it must not run on any other
     started: bool = False

@@ -279,6 +279,7 @@ class Loop:
                 lora_task_id=job.lora_task_id,
                 salt=job.salt,
                 scores_prompt=job.sampling.prompt_logprobs,
+                tenant=job.tenant,
                 now=self.clock(),
             )
         except LoraCacheError as refusal:

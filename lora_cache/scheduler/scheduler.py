@@ -16,6 +16,7 @@ from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, Ste
 from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, DiskQueue
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.tenant import Tenant
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import Output, ScheduledModel, Span, StepPlan
 from lora_cache.step.result import StepResult
@@ -81,6 +82,7 @@ class Scheduler:
         salt: str,
         now: float,
         scores_prompt: bool = False,
+        tenant: Tenant | None = None,
     ) -> Request:
         """Accepts a request that is sure to finish, or raises. `max_tokens` is lowered to what the tier can hold."""
         if not prompt_ids:
