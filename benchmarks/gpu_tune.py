@@ -26,6 +26,7 @@ from lora_cache.kernels.triton.program import launches
 from lora_cache.kernels.triton.sgmv import shrink
 
 LAYERS, REQUESTS, LENGTH, STEP_TOKENS, REPEATS = 8, 64, 1104, 2048, 5
+KERNELS = (expand_heads, expand, attend, shrink, merge, add_and_normalise)  # the slowest to compile come first
 LEAST_GAIN = 0.01  # less is noise
 # Each is the arguments of `RandomModel.batch`: requests, adapters, the first position, and tokens for each request.
 STEPS = {
@@ -107,14 +108,11 @@ def operations_of(group: Group, kernels) -> list:
     return launches(kernels.operations[2:-2], group.kernels)
 
 
-def compile_trial(name: str, settings: LaunchSettings, share: int) -> None:
-    """Fills Triton's cache on disk with one of the kinds of kernel. The tensors here have shapes, but no memory."""
+def compile_trial(name: str, settings: LaunchSettings, kind: int) -> None:
+    """Fills Triton's cache on disk with the launches of `KERNELS[kind]`. Its tensors take no memory."""
     operations = operations_of(GROUPS[name], random_model(torch.device("meta"), 1).record(settings))
-    for launch in launches(operations, KERNELS[share : share + 1]):
+    for launch in launches(operations, KERNELS[kind : kind + 1]):
         launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
-
-
-KERNELS = (expand_heads, expand, attend, shrink, merge, add_and_normalise)  # the slowest to compile come first
 
 
 def time_trial(model: RandomModel, group: Group, settings: LaunchSettings) -> float:
@@ -144,7 +142,7 @@ def main() -> None:
     plan = {name: trials(GROUPS[name], start) for name in names}
     if capability < (9, 0):
         plan = {name: [each for each in settings if not each.launches_early] for name, settings in plan.items()}
-    jobs = [(name, settings, share) for share in range(len(KERNELS)) for name in plan for settings in plan[name]]
+    jobs = [(name, settings, kind) for kind in range(len(KERNELS)) for name in plan for settings in plan[name]]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(compile_trial, *zip(*jobs, strict=True)))
 

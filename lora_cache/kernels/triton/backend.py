@@ -212,10 +212,11 @@ class TritonKernels(Kernels[Rows]):
         def merge_grid(shape: StepShape) -> tuple[int, int]:
             return min(shape.rows, _MERGED_ROWS_AT_ONCE), spec.query_heads
 
+        merging = decode._replace(block_keys=0, stages=0)  # merge uses neither, so they need not recompile it
         self.operations += [
             self._launch(attend, prefill_grid, (*arguments, prefill), settings.prefill_warps),
             self._launch(attend, decode_grid, (*arguments, decode), settings.decode_warps),
-            self._launch(merge, merge_grid, (tables, *results, decode._replace(block_keys=0, stages=0))),
+            self._launch(merge, merge_grid, (tables, *results, merging)),
         ]
         return out
 

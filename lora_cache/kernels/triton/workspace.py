@@ -1,4 +1,4 @@
-"""The fixed buffers of a step, the shapes that get a CUDA graph, and the memory that they all take."""
+"""The fixed buffers of a step, the shapes of its CUDA graphs, and the memory that they all take."""
 
 import torch
 
