@@ -13,6 +13,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -111,7 +112,7 @@ def report(name: str, executor: StandInExecutor, rounds: int, work: Callable[[],
             measured.append(executor.busy_share(work))
     for overlaps, measured in shares.items():
         print(
-            f"{name}, {'with' if overlaps else 'without'} overlap: busy {statistics.median(measured):.1%} "
+            f"{name}, {'with' if overlaps else 'without'} overlap: busy {statistics.harmonic_mean(measured):.1%} "
             f"of the time ({min(measured):.1%} to {max(measured):.1%} by round)",
             flush=True,
         )
@@ -137,16 +138,20 @@ def main() -> None:
         engine = Engine(options.model, device="cpu", **sizes)
     embedded, streams = (Load(users=n, output_tokens=options.output_tokens) for n in (EMBEDDED_REQUESTS, HTTP_STREAMS))
     with engine, uploaded_adapters(engine, spec, [1] * EMBEDDED_REQUESTS) as adapters:
-        name = f"{EMBEDDED_REQUESTS} embedded requests"
-        report(name, executors[0], options.rounds, lambda: run_embedded(engine, embedded, spec.vocab_size, adapters))
+        name, work = (
+            f"{EMBEDDED_REQUESTS} embedded requests",
+            partial(run_embedded, engine, embedded, spec.vocab_size, adapters),
+        )
+        report(name, executors[0], options.rounds, work)
+        tune_gc_for_serving()  # as `serve` does
+        report(f"{name} with the garbage collector tuned", executors[0], options.rounds, work)
         with (
             Fronts(HOST, 0, http_port=0) as fronts,
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
         ):
             fronts.serve(engine)
-            tune_gc_for_serving()  # as `serve` does
-            work = run_streams, fronts.http_url, streams, spec.vocab_size, adapters
-            report(f"{HTTP_STREAMS} HTTP streams", executors[0], options.rounds, lambda: clients.submit(*work).result())
+            call = run_streams, fronts.http_url, streams, spec.vocab_size, adapters
+            report(f"{HTTP_STREAMS} HTTP streams", executors[0], options.rounds, lambda: clients.submit(*call).result())
 
 
 if __name__ == "__main__":

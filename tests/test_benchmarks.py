@@ -52,3 +52,9 @@ def test_a_comparison_runs_the_other_checkouts_own_code(long_model, tmp_path):
     arguments = ("against.py", tmp_path, "--model", long_model, "--users", 2, "--seconds", 0.1)
     # This copy lacks two packages, and Python would otherwise take the installed ones.
     assert f"kv was not imported from {tmp_path}" in run_benchmark(*arguments, status=1)
+
+
+@pytest.mark.slow
+def test_the_overlap_benchmark_runs(long_model):
+    printed = run_benchmark("overlap.py", "--model", long_model, "--rounds", 1, "--output-tokens", 3)
+    assert printed.count(" overlap: busy ") == 6

@@ -52,10 +52,11 @@ class Job:
             scores, self.prompt_scores = self.prompt_scores, []
         if self.sampling.prompt_only:
             return Piece(digest, None, "", scores, FinishReason.LENGTH, self._usage())
-        self.sampling_state.record(choice.token_id)
-        count = self.sampling_state.output_tokens
-        ended, full = choice.token_id in self.ending_ids, count >= self.scheduled.max_tokens
-        text = "" if ended else self._detokenizer.push(choice.token_id)
+        token_id, state = choice.token_id, self.sampling_state
+        state.record(token_id)
+        count = state.output_tokens
+        ended, full = token_id in self.ending_ids, count >= self.scheduled.max_tokens
+        text = "" if ended else self._detokenizer.push(token_id)
         if ended or full:
             text += self._detokenizer.flush()
         if self.sampling.stop:

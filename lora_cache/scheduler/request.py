@@ -9,6 +9,8 @@ from lora_cache.messages import Tier
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import LAST_SAMPLE, Output, PlacedAdapter, ScheduledModel, Span
 
+_FED_BACK = [LAST_SAMPLE]  # shared, because a list for each span would bring on more garbage collections
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
@@ -68,6 +70,10 @@ class Request:
     def schedule(self, max_tokens: int, max_output_rows: int) -> list[Span]:
         """Takes as many of its next tokens as the two limits allow."""
         first, first_output, last = self.num_scheduled_tokens, self.next_output_position, self.num_tokens - 1
+        if first == last and max_tokens and max_output_rows:  # a decode, which is most of what a step holds
+            self.num_scheduled_tokens = self.next_output_position = end = last + 1
+            self.num_tokens += end < self.max_kv_tokens
+            return [self._span(first, end, 1, Output.SAMPLE)]
         end = min(last + 1, first + max_tokens, first_output + max_output_rows)
         self.num_scheduled_tokens, self.next_output_position = end, max(first_output, end)
         spans = []
@@ -81,5 +87,5 @@ class Request:
         return spans
 
     def _span(self, first: int, end: int, output_rows: int, output: Output) -> Span:
-        token_ids = self.token_ids[first:end] or [LAST_SAMPLE]
+        token_ids = self.token_ids[first:end] or _FED_BACK
         return Span(self.request_id, token_ids, first, self.table.offsets, self.adapter, output_rows, output)

@@ -161,8 +161,9 @@ class Scheduler:
         decodes: list[Request] = []
         prefills: list[Request] = []
         for request in self.running:
-            unscheduled = request.num_unscheduled_tokens
-            if unscheduled and request.num_tokens <= request.table.capacity_tokens and not request.is_loading():
+            unscheduled = request.num_tokens - request.num_scheduled_tokens
+            is_loading = request.loading and request.is_loading()
+            if unscheduled and request.num_tokens <= request.table.capacity_tokens and not is_loading:
                 (decodes if unscheduled == 1 else prefills).append(request)
 
         ready = decodes + prefills
@@ -187,14 +188,15 @@ class Scheduler:
         """
         self._lanes.charge(plan.model, max(seconds, SHORTEST_STEP_SECONDS))
         self._record_bottleneck(now)
-        for span in plan.spans:
-            request = self._requests.get(span.request_id)
-            if request is None or span.request_id in result.failed:
+        for request_id, token_ids, first_position, _, _, output_rows, output in plan.spans:
+            request = self._requests.get(request_id)
+            if request is None or request_id in result.failed:
                 continue
-            if span.output is Output.SAMPLE and span.output_rows:
-                request.token_ids += [choice.token_id for choice in result.sampled[span.request_id]]
+            if output_rows and output is Output.SAMPLE:
+                for choice in result.sampled[request_id]:
+                    request.token_ids.append(choice.token_id)
             if request.table.blocks:  # otherwise it has been preempted since
-                request.num_computed_tokens = computed = span.end_position
+                request.num_computed_tokens = computed = first_position + len(token_ids)
                 if computed // BLOCK_TOKENS > request.table.published:
                     request.table.publish(computed)
 
