@@ -34,7 +34,11 @@ def prompt_token_ids(
         token_ids = cast(list[int], items)
     if not token_ids:
         raise InvalidArgumentError("the prompt is empty")
-    if len(token_ids) + answered > max_model_len:
+    if not answered and len(token_ids) > max_model_len:
+        raise InvalidArgumentError(
+            f"the prompt has {len(token_ids):,} tokens; the limit is {max_model_len:,} (--max-model-len)"
+        )
+    if answered and len(token_ids) >= max_model_len:
         raise InvalidArgumentError(
             f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer: "
             f"prompt and answer may have {max_model_len:,} together (--max-model-len)"

@@ -67,3 +67,13 @@ def test_a_stream_has_the_scores_in_its_first_piece_alone(model):
         assert engine.generate(PROMPT[:1], sampling=SCORED).prompt_logprobs == []
         with pytest.raises(InvalidArgumentError, match="prompt_only generates nothing"):
             engine.generate(PROMPT, sampling=replace(SCORED, prompt_only=True))
+
+
+def test_a_prompt_that_is_not_answered_may_fill_the_models_length(model):
+    sampling = Sampling(prompt_logprobs=True, prompt_only=True)
+    with small_engine(model, "cpu", max_model_len=32) as engine:
+        assert len(engine.generate(PROMPT[:32], sampling=sampling).prompt_logprobs) == 31
+        with pytest.raises(InvalidArgumentError, match="has 33 tokens; the limit is 32"):
+            engine.generate(PROMPT[:33], sampling=sampling)
+        with pytest.raises(InvalidArgumentError, match="no room for an answer"):
+            engine.generate(PROMPT[:32])
