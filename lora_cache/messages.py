@@ -48,6 +48,11 @@ class Sampling:
     prompt_only: bool = False  # read the prompt, and generate nothing
 
     def __post_init__(self) -> None:
+        if self.prompt_logprobs not in (True, False, None):  # vLLM's field of this name is a count
+            raise InvalidArgumentError(
+                f"prompt_logprobs must be True or False, not {self.prompt_logprobs!r:.80}: "
+                "top_logprobs gives the number of alternatives"
+            )
         if isinstance(self.stop, str):  # one stop, not a stop for each of its characters
             object.__setattr__(self, "stop", (self.stop,))
         for name, kind in (("stop", tuple), ("stop_token_ids", tuple), ("logit_bias", dict)):

@@ -77,3 +77,8 @@ def test_a_prompt_that_is_not_answered_may_fill_the_models_length(model):
             engine.generate(PROMPT[:33], sampling=sampling)
         with pytest.raises(InvalidArgumentError, match="no room for an answer"):
             engine.generate(PROMPT[:32])
+
+
+def test_vllms_count_of_alternatives_is_refused_and_not_ignored():
+    with pytest.raises(InvalidArgumentError, match="top_logprobs gives the number"):
+        Sampling(prompt_logprobs=5)
