@@ -25,7 +25,10 @@ from lora_cache.step.plan import StepPlan
 
 
 class LocalExecutor:
-    """For one rank of several, `connect` is called after the weights have loaded and before the first collective."""
+    """Runs steps on one device.
+
+    If the device is one rank of several, `connect` is called after the weights load and before the first collective.
+    """
 
     def __init__(
         self,

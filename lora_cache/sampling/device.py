@@ -83,7 +83,7 @@ def _choice(result: list[float], state: RowState) -> Choice | None:
 
 
 def _columns(table: NDArray[np.float64], logits: Tensor) -> Tensor:
-    """On the device. Float64 holds indexes exactly."""
+    """Uploads a table, and returns its columns. Float64 holds indexes exactly."""
     return upload(table, logits.new_empty(table.shape, dtype=torch.float64)).T
 
 

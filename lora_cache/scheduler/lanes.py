@@ -23,7 +23,7 @@ class Lane:
 
 
 class Lanes:
-    """Both turns use start-time fair queueing, so a model that was idle starts level with the others."""
+    """Shares admission and the device by start-time fair queueing, so an idle model starts level with the others."""
 
     def __init__(self, models: Sequence[ScheduledModel]) -> None:
         self.of = {model: Lane(model) for model in models}
@@ -31,7 +31,7 @@ class Lanes:
         self._level_seconds = 0.0
 
     def take_place(self, model: ScheduledModel) -> int:
-        """Returns a new request's place in line. Each round has a place for every model, behind all that run."""
+        """Returns a new request's place in line. Places go in rounds of one for each model, behind running requests."""
         lane = self.of[model]
         lane.requests += 1
         lane.last_round = max(lane.last_round, self._admitted_round) + 1

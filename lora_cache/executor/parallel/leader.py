@@ -11,8 +11,8 @@ from kv.transfers import Copy, Transfers
 from lora_cache.device import allocate_ram
 from lora_cache.executor.interface import Tiers
 from lora_cache.executor.local import LocalExecutor
-from lora_cache.executor.parallel.follower import Command, run_step
 from lora_cache.executor.parallel.group import TIMEOUT_SECONDS, Group, group_for
+from lora_cache.executor.parallel.rank import Command, run_step
 from lora_cache.executor.parallel.workers import Workers
 from lora_cache.executor.step import LaunchedStep
 from lora_cache.executor.tiers import views_of

@@ -46,7 +46,7 @@ def main() -> NoReturn:
     try:
         connection = Connection(connection_file)
         start = connection.recv_bytes()  # now, so that the engine need not wait for the imports
-        from lora_cache.executor.parallel.follower import follow
+        from lora_cache.executor.parallel.rank import follow
 
         follow(rank, connection, host_file, folder, *pickle.loads(start))
     except LoraCacheError as error:
