@@ -7,19 +7,20 @@ from kv.entry import Entry
 from kv.pool import Pool
 
 
-def root_key(model: str, adapter_digest: str, salt: str) -> bytes:
+def root_key(model: str, salt: str) -> bytes:
     """Returns the key that starts a chain of block keys.
 
     Each part is prefixed with its length, so different parts never hash the same bytes.
     """
-    parts = (part.encode(errors="surrogatepass") for part in (model, adapter_digest, salt))
+    parts = (part.encode(errors="surrogatepass") for part in (model, salt))
     return sha256(b"root" + b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
 
 
 class BlockTable:
     """The KV blocks of one sequence.
 
-    A block's key hashes the previous block's key and its own tokens, so it covers everything that its KV depends on.
+    A block's key hashes the previous block's key and its own tokens. The block in which an adapter starts to act also
+    hashes that adapter and that position. So a key covers everything that its KV depends on, and nothing else.
     """
 
     def __init__(
@@ -35,6 +36,12 @@ class BlockTable:
         self._block_tokens = block_tokens
         self._piece_bytes = (block_bytes,)
         self._model_index = model_index
+        self._adapter_marks: dict[int, bytes] = {}  # These are hashed into the keys of the blocks at these indexes.
+
+    def name_adapter(self, digest: str, first_position: int) -> None:
+        """Makes the keys name an adapter from this position on. It must be called before any key is needed."""
+        assert len(self._keys) == 1
+        self._adapter_marks[first_position // self._block_tokens] = first_position.to_bytes(8) + digest.encode()
 
     def cached_prefix(self, max_blocks: int) -> list[Entry]:
         """Returns the sequence's leading blocks that are cached in either tier."""
@@ -75,5 +82,6 @@ class BlockTable:
     def _key(self, index: int) -> bytes:
         while (known := len(self._keys) - 1) <= index:
             tokens = self._token_ids[known * self._block_tokens : (known + 1) * self._block_tokens]
-            self._keys.append(sha256(b"next" + self._keys[-1] + array("I", tokens).tobytes()).digest())
+            contents = array("I", tokens).tobytes() + self._adapter_marks.get(known, b"")
+            self._keys.append(sha256(b"next" + self._keys[-1] + contents).digest())
         return self._keys[index + 1]

@@ -17,6 +17,7 @@ MERGE_INSTEAD = "merge the adapter into the base model (merge_and_unload) and se
 READ_FIELDS = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "lora_bias"),
     *("ensure_weight_tying", "init_lora_weights", "peft_type", "task_type", "base_model_name_or_path"),
+    "alora_invocation_tokens",
 }
 HARMLESS_FIELDS = {
     # The tensors already show the effect of these fields.
@@ -29,7 +30,6 @@ HARMLESS_FIELDS = {
 REFUSED_FIELDS = {
     "modules_to_save": f"replaces whole modules; {MERGE_INSTEAD}",
     "trainable_token_indices": f"replaces rows of the embedding; {MERGE_INSTEAD}",
-    "alora_invocation_tokens": "turns the adapter on in the middle of a prompt; train a plain LoRA",
     "use_bdlora": f"makes the matrices block-diagonal; {MERGE_INSTEAD}",
     "use_qalora": "pools the inputs of a quantised model; train a plain LoRA",
     "kasa_config": f"alters the base weights; {MERGE_INSTEAD}",

@@ -76,6 +76,8 @@ class AdapterDescription:
     piece_bytes: tuple[int, ...]
     target_modules: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    labels: int = 0  # This is how many logits a classifier gives. Any other adapter has 0.
+    invocation_tokens: tuple[int, ...] = ()  # An activated LoRA acts from the last place where a prompt has these.
 
     @property
     def size_bytes(self) -> int:

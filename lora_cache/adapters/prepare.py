@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lora_cache.adapters.activation import with_invocation
 from lora_cache.adapters.config import PeftConfig, parse_config
 from lora_cache.adapters.files import TENSORRT_CONFIG, AdapterFiles, Stamp
 from lora_cache.adapters.image import write_image
@@ -74,6 +75,7 @@ def prepare_adapter(
                     else on_failure.enter_context(tempfile.TemporaryFile())
                 )
                 description = _write(image, layout, modules, warnings, checkpoint, dtype, devices)
+                description = with_invocation(description, parse_config(files.config), checkpoint.spec)
                 on_failure.pop_all()
         except OSError as error:
             raise ResourceExhaustedError(f"cannot stage the adapter in a temporary file: {error.strerror}") from None
@@ -89,7 +91,8 @@ def read_adapter(
         given_bytes = sum(each.nbytes for each in extents)
         if size_bytes != given_bytes:
             raise ValueError(f"it takes {size_bytes} bytes, not the {given_bytes} expected")
-        return _write(_Extents(extents), layout, modules, warnings, checkpoint, dtype, devices)
+        description = _write(_Extents(extents), layout, modules, warnings, checkpoint, dtype, devices)
+        return with_invocation(description, parse_config(files.config), checkpoint.spec)
 
 
 class _Extents(io.BufferedIOBase):

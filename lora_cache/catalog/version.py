@@ -32,7 +32,7 @@ class AdapterVersion(Entry):
         self.model = model
         self.lora_task_id = lora_task_id
         self.description = description
-        self.placed = PlacedAdapter(description.layout, self.offsets)
+        self.placed = PlacedAdapter(description.layout, self.offsets, description.labels)
         self.current = False  # whether new requests for the task id get this version
         self.requests = 0  # the accepted requests, including those in the disk queue
         self.host_references = 0  # the requests, upload, disk read and pin that keep it in the host tier

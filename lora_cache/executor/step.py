@@ -6,12 +6,15 @@ from typing import Protocol, cast
 from torch import Tensor
 
 from lora_cache.messages import Sampling
+from lora_cache.sampling.labels import LabelLogits, PooledRow
 from lora_cache.sampling.state import RowState, SamplingState
 from lora_cache.step.batch import Batch, build_batch, in_batch_order
 from lora_cache.step.plan import Output, StepPlan
 from lora_cache.step.result import Choice, StepResult
 
-_ENDED = SamplingState(Sampling(), (), ())  # for the rows of a request that has ended: greedy, which costs least
+# This is for rows whose token nobody wants: a classifier's, and those of a request that has ended. A greedy choice
+# costs least, and leaves the row's logits as they are.
+_GREEDY = SamplingState(Sampling(), (), ())
 
 
 class Choices(Protocol):
@@ -34,6 +37,7 @@ class LaunchedStep:
     """Making one starts its forward pass. The rest is `Step`'s contract."""
 
     _choices: Choices  # once it has sampled
+    _labels: LabelLogits | None = None  # the same, if it has rows of classifiers
 
     def __init__(self, plan: StepPlan, previous: "LaunchedStep | None", forward: Forward, sampler: Sampler) -> None:
         batch = build_batch(plan.spans, previous._last_rows if previous else None)
@@ -49,24 +53,33 @@ class LaunchedStep:
 
     def sample(self, states: Mapping[int, SamplingState]) -> None:
         rows: list[RowState] = []
+        pooled: list[PooledRow] = []
         for span in self._spans:
-            state = states.get(span.request_id, _ENDED)
-            if span.output is Output.SAMPLE or state is _ENDED:
+            state = states.get(span.request_id, _GREEDY)
+            if span.output is Output.SAMPLE or state is _GREEDY:
                 rows += [state] * span.output_rows
+            elif span.output is Output.POOL:
+                assert span.adapter is not None
+                pooled.append(PooledRow(span.request_id, len(rows), span.adapter.labels))
+                rows.append(_GREEDY)
             else:
                 end = span.end_position
                 rows += (state.prompt_token(position + 1) for position in range(end - span.output_rows, end))
         self._choices = self._sampler(self._logits, rows)
+        if pooled:
+            self._labels = LabelLogits(self._logits, pooled)
         del self._logits  # under tensor parallelism they are a fresh tensor, and the next step needs that memory
 
     def result(self) -> StepResult:
-        choices, result, row = self._choices.wait(), StepResult(), 0
+        choices, result, row = self._choices.wait(), StepResult(pooled=self._labels.wait() if self._labels else {}), 0
         for span in self._spans:
             own = choices[row : (row := row + span.output_rows)]
             if None in own:
                 result.failed.add(span.request_id)
-            else:
-                (result.sampled if span.output is Output.SAMPLE else result.scored)[span.request_id] = cast(
-                    "list[Choice]", own
-                )
+            elif span.output is Output.SAMPLE:
+                result.sampled[span.request_id] = cast("list[Choice]", own)
+            elif span.output is Output.SCORE:
+                result.scored.setdefault(span.request_id, []).extend(cast("list[Choice]", own))
+            elif span.request_id not in result.pooled:
+                result.failed.add(span.request_id)
         return result

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from kv.blocks import BlockTable
+from kv.blocks import BlockTable, root_key
 from kv.entry import Entry
+from kv.pool import Pool
+from lora_cache.adapters.activation import first_adapted_position
 from lora_cache.catalog.version import AdapterVersion, Lease
 from lora_cache.messages import Tier
 from lora_cache.step.limits import BLOCK_TOKENS
@@ -30,10 +32,12 @@ class Request:
     lease: Lease
     adapter_found_in: Tier | None
 
-    # These three are set once its adapter is in the host tier.
+    # `make_ready` sets these, once the adapter is in the host tier.
     table: BlockTable = field(init=False)
     adapter: PlacedAdapter | None = None
     adapter_digest: str = ""
+    adapter_start: int = 0  # the first position at which the adapter acts
+    last_output: Output = Output.SAMPLE  # what becomes of the logits of its last token
 
     num_tokens: int = field(init=False)
     max_kv_tokens: int = field(init=False)
@@ -62,6 +66,19 @@ class Request:
         """How many blocks may come from the prefix cache. It keeps no logits, so they end before the first output."""
         return self.next_output_position // BLOCK_TOKENS
 
+    def make_ready(self, pool: Pool) -> None:
+        """Gives the request its block table, and takes from its adapter all that scheduling needs."""
+        model, root = self.model, root_key(self.model.name, self.salt)
+        self.table = BlockTable(pool, root, self.token_ids, BLOCK_TOKENS, model.block_bytes, model.index)
+        if self.version is None:
+            return
+        description = self.version.description
+        self.adapter_digest = description.digest
+        self.last_output = Output.POOL if description.labels else Output.SAMPLE
+        if (start := first_adapted_position(self.token_ids, description.invocation_tokens)) is not None:
+            self.adapter, self.adapter_start = self.version.placed, start
+            self.table.name_adapter(description.digest, start)
+
     def is_loading(self) -> bool:
         while self.loading and not self.loading[-1].loading:
             self.loading.pop()
@@ -73,19 +90,29 @@ class Request:
         if first == last and max_tokens and max_output_rows:  # a decode, which is most of what a step holds
             self.num_scheduled_tokens = self.next_output_position = end = last + 1
             self.num_tokens += end < self.max_kv_tokens
-            return [self._span(first, end, 1, Output.SAMPLE)]
+            return [self._span(first, end, 1, self.last_output)]
         end = min(last + 1, first + max_tokens, first_output + max_output_rows)
+        if first < self.adapter_start < last and first_output < last:
+            end = min(end, last)  # The scored tokens take both of a request's spans, so the last token waits a step.
         self.num_scheduled_tokens, self.next_output_position = end, max(first_output, end)
         spans = []
         if first_output < (scored_end := min(end, last)):
-            spans.append(self._span(first, scored_end, scored_end - first_output, Output.SCORE))
+            spans += self._spans(first, scored_end, scored_end - first_output, Output.SCORE)
             first = scored_end
         if first < end:
-            spans.append(self._span(first, end, int(end > last), Output.SAMPLE))
+            spans += self._spans(first, end, int(end > last), self.last_output)
         if last < end < self.max_kv_tokens:
             self.num_tokens += 1
         return spans
 
+    def _spans(self, first: int, end: int, output_rows: int, output: Output) -> list[Span]:
+        """Returns these tokens as one span, or as two if the adapter starts to act among them."""
+        if not first < (start := self.adapter_start) < end:
+            return [self._span(first, end, output_rows, output)]
+        later_rows = min(output_rows, end - start)
+        return [self._span(first, start, output_rows - later_rows, output), self._span(start, end, later_rows, output)]
+
     def _span(self, first: int, end: int, output_rows: int, output: Output) -> Span:
         token_ids = self.token_ids[first:end] or _FED_BACK
-        return Span(self.request_id, token_ids, first, self.table.offsets, self.adapter, output_rows, output)
+        adapter = self.adapter if first >= self.adapter_start else None
+        return Span(self.request_id, token_ids, first, self.table.offsets, adapter, output_rows, output)

@@ -4,7 +4,6 @@ from bisect import insort
 from collections.abc import Sequence
 from operator import attrgetter
 
-from kv.blocks import BlockTable, root_key
 from kv.entry import Entry
 from kv.pool import Outcome, Pool, unpinned_bytes
 from kv.transfers import Copy, Transfers
@@ -118,10 +117,7 @@ class Scheduler:
         """Queues a request whose adapter is in the host tier. Before that, its digest and layout may be unknown."""
         if request.version:
             self._catalog.residency.retain(request.version)
-            request.adapter, request.adapter_digest = request.version.placed, request.version.description.digest
-        model = request.model
-        root = root_key(model.name, request.adapter_digest, request.salt)
-        request.table = BlockTable(self._pool, root, request.token_ids, BLOCK_TOKENS, model.block_bytes, model.index)
+        request.make_ready(self._pool)
         insort(self.waiting, request, key=_by_age)
 
     def finish(self, request_id: int) -> None:

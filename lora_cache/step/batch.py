@@ -43,8 +43,12 @@ class Batch:
 
 
 def in_batch_order(spans: Sequence[Span]) -> list[Span]:
-    """Returns the spans in the order in which a batch holds their rows, which keeps each adapter's together."""
-    places: dict[PlacedAdapter | None, int] = {}
+    """Returns the spans in the order in which a batch holds their rows, which keeps each adapter's together.
+
+    The base model's come first. So each request's rows stay in order of position even if its adapter starts to act in
+    this step, and a back end may run a batch in parts.
+    """
+    places: dict[PlacedAdapter | None, int] = {None: 0}
     return sorted(spans, key=lambda span: places.setdefault(span.adapter, len(places)))
 
 

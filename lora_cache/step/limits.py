@@ -19,5 +19,5 @@ class BatchLimits:
 
     @property
     def max_spans(self) -> int:
-        """A request has at most two spans in a step: one that is scored, and one that is sampled."""
+        """A request has at most two spans in a step. They part where its scoring ends, or its adapter starts."""
         return 2 * self.max_batch_size

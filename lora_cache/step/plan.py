@@ -28,6 +28,7 @@ class PlacedAdapter:
 
     layout: Layout
     piece_offsets: "array[int]"  # bytes, typecode "q"
+    labels: int = 0  # how many logits a classifier gives; 0 for any other adapter
 
 
 class Output(Enum):
@@ -35,6 +36,7 @@ class Output(Enum):
 
     SAMPLE = auto()  # they choose the request's next token
     SCORE = auto()  # each row gives the log-probability of the prompt token that follows it
+    POOL = auto()  # they are a classifier's, one for each label, and are the request's whole answer
 
 
 class Span(NamedTuple):

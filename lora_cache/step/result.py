@@ -18,4 +18,5 @@ class StepResult:
 
     sampled: dict[int, list[Choice]] = field(default_factory=dict)
     scored: dict[int, list[Choice]] = field(default_factory=dict)
+    pooled: dict[int, list[float]] = field(default_factory=dict)  # a classifier's logits, one for each label
     failed: set[int] = field(default_factory=set)  # their logits were not finite, so their outputs mean nothing

@@ -27,7 +27,6 @@ def assert_refused(source, checkpoint, *words, dtype=torch.float32):
     [
         ("modules_to_save", ["lm_head"]),
         ("trainable_token_indices", [0]),
-        ("alora_invocation_tokens", [0]),
         ("use_bdlora", {"nblocks": 2}),
         ("use_qalora", True),
         ("kasa_config", {"beta": 0.1}),

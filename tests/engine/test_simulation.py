@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import kv.blocks
+import lora_cache.scheduler.request
 import lora_cache.scheduler.scheduler
 from kv.arena import Zone
 from kv.copies import CopyQueue
@@ -65,11 +66,11 @@ def leak_the_adapters_device_pin(patch):
 
 
 def leave_the_adapter_out_of_the_key(patch):
-    patch(lora_cache.scheduler.scheduler, "root_key", lambda model, digest, salt: kv.blocks.root_key(model, "", salt))
+    patch(kv.blocks.BlockTable, "name_adapter", lambda self, digest, first_position: None)
 
 
 def leave_the_salt_out_of_the_key(patch):
-    patch(lora_cache.scheduler.scheduler, "root_key", lambda model, digest, salt: kv.blocks.root_key(model, digest, ""))
+    patch(lora_cache.scheduler.request, "root_key", lambda model, salt: kv.blocks.root_key(model, ""))
 
 
 def evict_the_source_of_a_copy(patch):

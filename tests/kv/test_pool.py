@@ -214,6 +214,6 @@ def test_runs_join_only_where_both_ends_continue():
 
 
 def test_no_part_of_a_root_key_can_pass_for_another():
-    parts = [("m", "d", ""), ("m", "", "d"), ("md", "", ""), ("", "m", "d"), ("m", "d", "\0")]
-    parts += [("m", "d", "\N{GRINNING FACE}"), ("m", "d", "\ud83d\ude00")]
+    parts = [("m", "d"), ("md", ""), ("", "md"), ("m", "d\0")]
+    parts += [("m", "\N{GRINNING FACE}"), ("m", "\ud83d\ude00")]
     assert len({root_key(*each) for each in parts}) == len(parts)
