@@ -1,5 +1,7 @@
 """The host tier. No kernel reads it, so an entry may be split over any extents and never has to move."""
 
+from collections.abc import Callable
+
 from kv.entry import Entry
 from kv.holes import Holes
 from kv.ledger import Ledger, Lru
@@ -24,9 +26,9 @@ class HostTier:
         """The bytes of the KV blocks that are being copied. Nothing else pins a block in this tier."""
         return self.ledger.blocks.size_bytes - self.idle_blocks.size_bytes
 
-    def next_victim(self) -> Entry:
+    def next_victim(self, may_evict: Callable[[Entry], bool] | None = None) -> Entry:
         """Returns the entry to evict next. KV can be recomputed, so every block is evicted before any adapter."""
-        return (self.idle_blocks if self.idle_blocks.size_bytes else self.idle_adapters).oldest()
+        return self.idle_blocks.oldest() if self.idle_blocks.size_bytes else next(filter(may_evict, self.idle_adapters))
 
     def add(self, entry: Entry) -> None:
         """Allocates the entry's extents. The caller must have freed enough bytes."""

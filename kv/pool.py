@@ -1,6 +1,6 @@
 """The pool: two tiers of memory that adapters and KV blocks share. docs/cache.md states its rules."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -49,10 +49,13 @@ class Pool:
             return Outcome.DEFERRED
         return Outcome.GRANTED
 
-    def store(self, entry: Entry) -> None:
-        """Allocates an entry in the host tier, evicting others if it must, and pins it there once."""
+    def store(self, entry: Entry, may_evict: Callable[[Entry], bool] | None = None) -> None:
+        """Allocates an entry in the host tier, evicting others if it must, and pins it there once.
+
+        Adapters for which `may_evict` is false are spared. The caller has made sure that there is room without them.
+        """
         while self.host.ledger.free_bytes < entry.size_bytes:
-            self._evict_from_host(self.host.next_victim())
+            self._evict_from_host(self.host.next_victim(may_evict))
         self.host.add(entry)
         self.host.pin(entry)
 

@@ -33,6 +33,10 @@ class ResourceExhaustedError(LoraCacheError):
     status = "RESOURCE_EXHAUSTED"
 
 
+class TenantLimitError(ResourceExhaustedError):
+    """A tenant has reached a limit of its own. It is told of any other lack of room without the figures."""
+
+
 class UnavailableError(LoraCacheError):
     """The server is starting, shutting down or unreachable."""
 

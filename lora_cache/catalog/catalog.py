@@ -11,8 +11,9 @@ from lora_cache.catalog.names import AdapterSlot, Names, check_name
 from lora_cache.catalog.pins import Pins
 from lora_cache.catalog.residency import Residency
 from lora_cache.catalog.version import AdapterVersion
-from lora_cache.errors import InvalidArgumentError, LoraCacheError
+from lora_cache.errors import InvalidArgumentError, LoraCacheError, TenantLimitError
 from lora_cache.messages import Adapter, Tier
+from lora_cache.owners import OPERATOR, Owner, adapter_key
 from lora_cache.step.plan import ScheduledModel
 
 
@@ -42,10 +43,10 @@ class Catalog:
     # Looking up.
 
     def get(self, lora_task_id: int, now: float) -> Adapter:
-        return self._describe(self.names.slot(lora_task_id, now))
+        return self.describe(self.names.slot(lora_task_id, now))
 
-    def list(self, after: int | None = None, limit: int | None = None) -> list[Adapter]:
-        return [self._describe(slot) for slot in self.names.page(after, limit)]
+    def list(self, after: int | None = None, limit: int | None = None, owner: str | None = None) -> list[Adapter]:
+        return [self.describe(slot) for slot in self.names.page(after, limit, owner)]
 
     def known_model(self, lora_task_id: int) -> ScheduledModel | None:
         """Returns the id's base model, even during its first upload. Any thread may call this."""
@@ -65,14 +66,25 @@ class Catalog:
     # Changing.
 
     def id_for_upload(
-        self, description: AdapterDescription, model: ScheduledModel, lora_task_id: int | None, name: str
+        self, description: AdapterDescription, model: ScheduledModel, lora_task_id: int | None, name: str, owner: Owner = OPERATOR
     ) -> int:
-        """Checks an upload's name and size, and returns the id that it will have."""
+        """Checks an upload's name, its size and its owner's quota, and returns the key that it will have."""
         check_name(name)
         if any(name == each.name for each in self.models):
             raise InvalidArgumentError(f"{name!r} names the base model, which would answer instead: choose another")
         self.residency.check_size(description.size_bytes, model)
-        return self.names.pick_id(name) if lora_task_id is None else lora_task_id
+        key = self.names.pick_id(name, owner.name) if lora_task_id is None else adapter_key(owner.name, lora_task_id)
+        self._check_quota(owner, description.size_bytes, self.names.version(key))
+        return key
+
+    def _check_quota(self, owner: Owner, size_bytes: int, replaced: AdapterVersion | None) -> None:
+        """Refuses an upload that takes its owner past its quota. One that is past it already may still shrink."""
+        held_bytes, growth = self.names.bytes_by_owner[owner.name], size_bytes - (replaced.size_bytes if replaced else 0)
+        if owner.max_adapter_bytes is not None and growth > 0 and held_bytes + growth > owner.max_adapter_bytes:
+            raise TenantLimitError(
+                f"the adapter takes {size_bytes} bytes, and the tenant {owner.name!r} holds {held_bytes} of the "
+                f"{owner.max_adapter_bytes} that it may (max_adapter_bytes): delete one of its adapters first"
+            )
 
     def install(self, version: AdapterVersion, name: str) -> None:
         """Makes a version the one that new requests get. If the id is pinned, `pins.begin_replace` comes first."""
@@ -108,9 +120,10 @@ class Catalog:
         name: str,
         replace: bool,
         now: float,
+        owner: Owner = OPERATOR,
     ) -> HostUpload:
         """Reserves host bytes for an upload, evicting what it must, or else raises and changes nothing."""
-        lora_task_id = self.id_for_upload(description, model, lora_task_id, name)
+        lora_task_id = self.id_for_upload(description, model, lora_task_id, name, owner)
         old, version = self.names.version(lora_task_id), AdapterVersion(lora_task_id, description, model)
         same_weights = old is not None and old.description.digest == description.digest
         self.names.check_upload(version, name, same_weights=same_weights, replace=replace)
@@ -119,7 +132,7 @@ class Catalog:
             self.host_upload = HostUpload(old, name, [], None, now)
         else:
             fallback = self._allocate_upload(version, old)
-            self.note_evictions(f"the upload of adapter {lora_task_id} needed {version.size_bytes} bytes", now)
+            self.note_evictions(f"the upload of adapter {lora_task_id} needed {version.size_bytes} bytes", now, owner.name)
             self.host_upload = HostUpload(version, name, [*version.extents], fallback, now)
         self.names.note_id(lora_task_id)
         return self.host_upload
@@ -142,6 +155,7 @@ class Catalog:
         # If an adapter has to leave, the old version goes before any other, unless a request is using it.
         overwrite = old is not None and not old.requests and version.size_bytes > self._pool.host.spare_bytes
         self.residency.check_room(version.size_bytes, old if overwrite else None)
+        self.residency.check_owners_room(version, old if overwrite else None)
         self.pins.begin_replace(version)
         if old and overwrite:
             self.pins.vacate(old)
@@ -196,15 +210,19 @@ class Catalog:
                 return outcome
         return Outcome.GRANTED
 
-    def note_evictions(self, reason: str, now: float) -> None:
-        """Records the adapters that the pool has just evicted. Call it after anything that may have evicted one."""
+    def note_evictions(self, reason: str, now: float, cause: str = "") -> None:
+        """Records the adapters that the pool has just evicted. Call it after anything that may have evicted one.
+
+        A tenant is told the reason only if it is itself the `cause`, because the reason may be about another's work.
+        """
         for version, from_host in self._pool.take_evicted_adapters():
             assert isinstance(version, AdapterVersion)
-            self.departures.list_eviction(version.lora_task_id, Tier.HOST if from_host else Tier.DEVICE, now, reason)
+            told = reason if version.owner in ("", cause) else "other work needed the room"
+            self.departures.list_eviction(version.lora_task_id, Tier.HOST if from_host else Tier.DEVICE, now, told)
             if from_host and not version.stored:
-                self.delete(version.lora_task_id, now, "evicted from the host tier", reason)
+                self.delete(version.lora_task_id, now, "evicted from the host tier", told)
 
-    def _describe(self, slot: AdapterSlot) -> Adapter:
+    def describe(self, slot: AdapterSlot) -> Adapter:
         version, description, pin = slot.version, slot.version.description, self.pins.of(slot.version)
         return Adapter(
             lora_task_id=version.lora_task_id,

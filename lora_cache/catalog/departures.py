@@ -1,13 +1,16 @@
 """The record of adapters that have left, so that NOT_FOUND can say when and why."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from typing import NamedTuple
 
 from lora_cache.errors import NotFoundError
 from lora_cache.messages import Eviction, Tier
+from lora_cache.owners import owner_of, task_id_of
 
 REMEMBERED_DEPARTURES = 100_000  # an adapter with a name counts twice
-LISTED_EVICTIONS = 64
+LISTED_EVICTIONS = 64  # for each owner
+
+OwnedName = tuple[str, str]  # an owner, and the name of one of its adapters
 
 
 class _Departure(NamedTuple):
@@ -18,22 +21,27 @@ class _Departure(NamedTuple):
 
 class Departures:
     def __init__(self) -> None:
-        self._by_id_or_name: OrderedDict[int | str, _Departure] = OrderedDict()  # oldest first
-        self._evictions: deque[tuple[int, Tier, float, str]] = deque(maxlen=LISTED_EVICTIONS)
+        self._by_id_or_name: OrderedDict[int | OwnedName, _Departure] = OrderedDict()  # oldest first
+        self._evictions: defaultdict[str, deque[tuple[int, Tier, float, str]]] = defaultdict(lambda: deque(maxlen=LISTED_EVICTIONS))
 
     def record(self, lora_task_id: int, name: str, now: float, how: str, why: str = "") -> None:
-        for key in (lora_task_id, name) if name else (lora_task_id,):
+        for key in (lora_task_id, (owner_of(lora_task_id), name)) if name else (lora_task_id,):
             self._by_id_or_name[key] = _Departure(now, how, why)
             self._by_id_or_name.move_to_end(key)
             if len(self._by_id_or_name) > REMEMBERED_DEPARTURES:
                 self._by_id_or_name.popitem(last=False)
 
     def forget(self, lora_task_id: int, name: str) -> None:
-        for key in (lora_task_id, name):
+        for key in (lora_task_id, (owner_of(lora_task_id), name)):
             self._by_id_or_name.pop(key, None)
 
-    def not_found(self, id_or_name: int | str, now: float) -> NotFoundError:
-        subject = f"named {id_or_name!r}" if isinstance(id_or_name, str) else f"with task id {id_or_name}"
+    def was_lost(self, id_or_name: int | OwnedName) -> bool:
+        """Whether the adapter left without being deleted. Any thread may call this."""
+        gone = self._by_id_or_name.get(id_or_name)
+        return gone is not None and bool(gone.why)
+
+    def not_found(self, id_or_name: int | OwnedName, now: float) -> NotFoundError:
+        subject = f"named {id_or_name[1]!r}" if isinstance(id_or_name, tuple) else f"with task id {id_or_name}"
         gone = self._by_id_or_name.get(id_or_name)
         if gone is None:
             return NotFoundError(f"there is no adapter {subject}: upload it first")
@@ -41,11 +49,11 @@ class Departures:
         return NotFoundError(f"the adapter {subject} was {gone.how} {now - gone.at:.1f} s ago{why}")
 
     def list_eviction(self, lora_task_id: int, tier: Tier, now: float, reason: str) -> None:
-        self._evictions.appendleft((lora_task_id, tier, now, reason))
+        self._evictions[owner_of(lora_task_id)].appendleft((task_id_of(lora_task_id), tier, now, reason))
 
-    def evictions(self, now: float) -> tuple[Eviction, ...]:
-        """Returns the latest evictions, newest first."""
+    def evictions(self, now: float, owner: str = "") -> tuple[Eviction, ...]:
+        """Returns the latest evictions of an owner's adapters, newest first."""
         return tuple(
             Eviction(lora_task_id=lora_task_id, tier=tier, seconds_ago=now - at, reason=reason)
-            for lora_task_id, tier, at, reason in self._evictions
+            for lora_task_id, tier, at, reason in self._evictions[owner]
         )

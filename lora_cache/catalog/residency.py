@@ -1,5 +1,9 @@
 """What keeps a version in the host tier, and when its bytes and its files are freed."""
 
+from collections.abc import Callable
+from itertools import accumulate
+
+from kv.entry import Entry
 from kv.pool import Outcome, Pool
 from lora_cache.catalog.version import AdapterVersion, Lease
 from lora_cache.errors import InvalidArgumentError, ResourceExhaustedError
@@ -34,8 +38,11 @@ class Residency:
             self.free_if_unused(lease.version)
 
     def allocate(self, version: AdapterVersion) -> None:
-        """Gives a version host bytes and retains it, evicting what it must. Call `check_room` first."""
-        self._pool.store(version)
+        """Gives a version host bytes and retains it, evicting what it must. Call `check_room` first.
+
+        Without a store an evicted adapter is lost, so then only adapters of the same owner are evicted.
+        """
+        self._pool.store(version, None if version.stored else _of_owner(version.owner))
         version.host_references += 1
 
     def retain(self, version: AdapterVersion) -> None:
@@ -84,3 +91,19 @@ class Residency:
             )
         if outcome is Outcome.DEFERRED or (overwritten and overwritten.copying):
             raise CopiesInFlightError("copies between the tiers hold the bytes that the adapter needs: retry")
+
+    def check_owners_room(self, version: AdapterVersion, overwritten: AdapterVersion | None) -> None:
+        """Raises unless an upload without a store can be given its bytes with no other owner losing an adapter."""
+        host = self._pool.host
+        spare_bytes = host.spare_bytes + (overwritten.size_bytes if overwritten else 0)
+        own = filter(_of_owner(version.owner), host.idle_adapters)
+        sums = accumulate((entry.size_bytes for entry in own if entry is not overwritten), initial=spare_bytes)
+        if not any(size_bytes >= version.size_bytes for size_bytes in sums):
+            raise ResourceExhaustedError(
+                f"the adapter takes {version.size_bytes} bytes, and the room for it is held by tenants' adapters, "
+                "which it may not evict. Raise --host-cache, or set --adapter-store"
+            )
+
+
+def _of_owner(owner: str) -> Callable[[Entry], bool]:
+    return lambda entry: isinstance(entry, AdapterVersion) and entry.owner == owner

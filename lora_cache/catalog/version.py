@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kv.entry import Entry
 from lora_cache.adapters.layout import AdapterDescription
+from lora_cache.owners import owner_of
 from lora_cache.step.plan import PlacedAdapter, ScheduledModel
 from lora_cache.store.record import Record
 
@@ -17,6 +18,7 @@ class AdapterVersion(Entry):
         "host_references",
         "lora_task_id",
         "model",
+        "owner",
         "placed",
         "read_error",
         "reading",
@@ -30,7 +32,8 @@ class AdapterVersion(Entry):
     ) -> None:
         super().__init__(description.piece_bytes, is_adapter=True, model_index=model.index)
         self.model = model
-        self.lora_task_id = lora_task_id
+        self.lora_task_id = lora_task_id  # its key, as owners.py explains
+        self.owner = owner_of(lora_task_id)
         self.description = description
         self.placed = PlacedAdapter(description.layout, self.offsets, description.labels)
         self.current = False  # whether new requests for the task id get this version

@@ -25,6 +25,7 @@ class MemoryWriter:
                 name=upload.name,
                 replace=upload.replace,
                 now=now,
+                owner=upload.owner,
             )
             loop.defer_requests(begun.version.lora_task_id)
             return begun, loop.host_views(begun.extents)

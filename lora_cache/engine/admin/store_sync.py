@@ -58,7 +58,7 @@ class StoreSync:
                 self.unapplied_pins[record.lora_task_id] = str(error)
                 if record.lora_task_id not in logged:
                     logger.warning(
-                        "The pin of adapter %d stays in the store, unapplied: %s", record.lora_task_id, error
+                        "The pin of adapter %s stays in the store, unapplied: %s", record.lora_task_id, error
                     )
 
     def _remove_outdated(self, lora_task_id: int, now: float) -> None:

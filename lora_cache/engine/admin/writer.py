@@ -11,6 +11,7 @@ from lora_cache.catalog.residency import CopiesInFlightError
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.messages import Adapter, Tier
+from lora_cache.owners import OPERATOR, Owner
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class Upload:
     lora_task_id: int | None
     name: str
     replace: bool
+    owner: Owner = OPERATOR
 
 
 class Writer(Protocol):
