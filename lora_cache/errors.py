@@ -65,3 +65,10 @@ class RequestCancelledError(LoraCacheError):
     """The caller cancelled the request."""
 
     status = "CANCELLED"
+
+
+def told_to_tenant(error: LoraCacheError) -> LoraCacheError:
+    """Returns the error as a tenant may see it. The figures of a full server are about the other tenants too."""
+    if isinstance(error, ResourceExhaustedError) and not isinstance(error, TenantLimitError):
+        return ResourceExhaustedError("the server has no room for this now: retry later, or ask its operator")
+    return error

@@ -181,3 +181,26 @@ class CacheStats:
     advice: str
     adapter_evictions: tuple[Eviction, ...]  # newest first; bounded
     tensor_parallel: int = 1  # every size is for each of this many devices
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageCounts:
+    """The work done since the server started, for the requests that it accepted and that have ended in any way."""
+
+    requests: int
+    prompt_tokens: int  # including the cached ones
+    cached_prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterUsage(UsageCounts):
+    lora_task_id: int | None  # None for the base models
+    name: str  # as it was when the requests came
+    shared: bool  # whether a tenant used the operator's adapter
+
+
+@dataclass(frozen=True, kw_only=True)
+class TenantUsage(UsageCounts):
+    tenant: str  # empty for the operator
+    adapters: tuple[AdapterUsage, ...]

@@ -1,7 +1,6 @@
 """Reads the file that `--tenants` names. docs/tenants.md describes its form."""
 
 import hashlib
-
 import re
 import tomllib
 from bisect import bisect_left
@@ -145,7 +144,9 @@ def _digest(subject: str, entry: object) -> bytes:
 
 def _weight(field: str, value: Any) -> float:
     if type(value) not in (int, float) or not _LEAST_WEIGHT <= value <= _MOST_WEIGHT:
-        raise InvalidArgumentError(f"{field} must be a number from {_LEAST_WEIGHT:f} to {_MOST_WEIGHT:.0f}, not {value!r:.40}")
+        raise InvalidArgumentError(
+            f"{field} must be a number from {_LEAST_WEIGHT:f} to {_MOST_WEIGHT:.0f}, not {value!r:.40}"
+        )
     return float(value)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import (
     Adapter,
+    AdapterUsage,
     Bottleneck,
     CacheStats,
     Completion,
@@ -18,6 +19,7 @@ from lora_cache.messages import (
     ModelStats,
     Prompt,
     Sampling,
+    TenantUsage,
     Tier,
     TierStats,
     Usage,
@@ -190,6 +192,21 @@ def decode_adapter(message: pb.Adapter) -> Adapter:
         pinned_in=decode_tier(message.pinned_in),
         warnings=tuple(message.warnings),
     )
+
+
+def encode_usage(tenants: list[TenantUsage]) -> pb.GetUsageResponse:
+    def tenant(usage: TenantUsage) -> pb.TenantUsage:
+        converted: dict[str, Any] = {"adapters": map(vars, usage.adapters)}
+        return pb.TenantUsage(**vars(usage) | converted)
+
+    return pb.GetUsageResponse(tenants=map(tenant, tenants))
+
+
+def decode_usage(message: pb.GetUsageResponse) -> list[TenantUsage]:
+    def adapter(row: pb.AdapterUsage) -> AdapterUsage:
+        return _decode(AdapterUsage, row, lora_task_id=row.lora_task_id if row.HasField("lora_task_id") else None)
+
+    return [_decode(TenantUsage, each, adapters=tuple(map(adapter, each.adapters))) for each in message.tenants]
 
 
 def encode_stats(stats: CacheStats) -> pb.CacheStats:

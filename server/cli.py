@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from lora_cache.errors import LoraCacheError
-from server.commands import adapters, bench, check, demo, generate, plan, serve, stats
+from server.commands import adapters, bench, check, demo, generate, plan, serve, stats, usage
 from server.terminal import print_error
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(serve.serve)
 app.command()(plan.plan)
 app.command()(generate.generate)
 app.command()(stats.stats)
+app.command()(usage.usage)
 app.command()(bench.bench)
 app.add_typer(adapters_app, name="adapters")
 adapters_app.command()(adapters.upload)

@@ -12,6 +12,7 @@ from lora_cache.engine import handle_of
 from lora_cache.errors import ResourceExhaustedError, UnavailableError
 from lora_cache.messages import Adapter
 from server.access import Access
+from server.caller import current_request_id, current_tenant
 from server.staging import UploadHeader, receive_upload
 
 if TYPE_CHECKING:
@@ -58,6 +59,13 @@ class ServerContext:
 
     @property
     def engine(self) -> "Engine":
+        """The engine as the current call's tenant sees it. On a server with tenants, this raises outside a call."""
+        tenant = current_tenant.get() if self.access.tenants else ""
+        return self.operators_engine.as_tenant(tenant, request_id=current_request_id.get())
+
+    @property
+    def operators_engine(self) -> "Engine":
+        """The engine as the operator sees it. No call may be answered from this."""
         if self.loaded_engine is None:
             raise UnavailableError("the server is still loading its model")
         return self.loaded_engine
@@ -76,7 +84,7 @@ class ServerContext:
     @contextmanager
     def admitted(self, authorization: str | None, *, admin: bool) -> Iterator[None]:
         """Checks a call's key, and counts it as under way so that a drain waits for it. Health checks skip this."""
-        self.access.check(authorization, admin=admin)
+        current_tenant.set(self.access.check(authorization, admin=admin))
         if self.draining:
             raise UnavailableError("the server is shutting down")
         self.calls += 1

@@ -21,5 +21,5 @@ def test_every_export_and_method_is_on_the_page():
     assert public_names(lora_cache.AsyncClient) == public_names(lora_cache.Client)
 
 
-def test_an_engine_has_just_a_clients_methods(server):
-    assert public_names(server.engine) == public_names(server.client)
+def test_an_engine_has_just_a_clients_methods_and_those_that_stand_for_keys(server):
+    assert public_names(server.engine) == public_names(server.client) | {"as_tenant", "reload_tenants"}

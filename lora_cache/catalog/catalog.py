@@ -66,7 +66,12 @@ class Catalog:
     # Changing.
 
     def id_for_upload(
-        self, description: AdapterDescription, model: ScheduledModel, lora_task_id: int | None, name: str, owner: Owner = OPERATOR
+        self,
+        description: AdapterDescription,
+        model: ScheduledModel,
+        lora_task_id: int | None,
+        name: str,
+        owner: Owner = OPERATOR,
     ) -> int:
         """Checks an upload's name, its size and its owner's quota, and returns the key that it will have."""
         check_name(name)
@@ -79,7 +84,10 @@ class Catalog:
 
     def _check_quota(self, owner: Owner, size_bytes: int, replaced: AdapterVersion | None) -> None:
         """Refuses an upload that takes its owner past its quota. One that is past it already may still shrink."""
-        held_bytes, growth = self.names.bytes_by_owner[owner.name], size_bytes - (replaced.size_bytes if replaced else 0)
+        held_bytes, growth = (
+            self.names.bytes_by_owner[owner.name],
+            size_bytes - (replaced.size_bytes if replaced else 0),
+        )
         if owner.max_adapter_bytes is not None and growth > 0 and held_bytes + growth > owner.max_adapter_bytes:
             raise TenantLimitError(
                 f"the adapter takes {size_bytes} bytes, and the tenant {owner.name!r} holds {held_bytes} of the "
@@ -132,7 +140,9 @@ class Catalog:
             self.host_upload = HostUpload(old, name, [], None, now)
         else:
             fallback = self._allocate_upload(version, old)
-            self.note_evictions(f"the upload of adapter {lora_task_id} needed {version.size_bytes} bytes", now, owner.name)
+            self.note_evictions(
+                f"the upload of adapter {lora_task_id} needed {version.size_bytes} bytes", now, owner.name
+            )
             self.host_upload = HostUpload(version, name, [*version.extents], fallback, now)
         self.names.note_id(lora_task_id)
         return self.host_upload

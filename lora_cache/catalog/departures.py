@@ -22,7 +22,9 @@ class _Departure(NamedTuple):
 class Departures:
     def __init__(self) -> None:
         self._by_id_or_name: OrderedDict[int | OwnedName, _Departure] = OrderedDict()  # oldest first
-        self._evictions: defaultdict[str, deque[tuple[int, Tier, float, str]]] = defaultdict(lambda: deque(maxlen=LISTED_EVICTIONS))
+        self._evictions: defaultdict[str, deque[tuple[int, Tier, float, str]]] = defaultdict(
+            lambda: deque(maxlen=LISTED_EVICTIONS)
+        )
 
     def record(self, lora_task_id: int, name: str, now: float, how: str, why: str = "") -> None:
         for key in (lora_task_id, (owner_of(lora_task_id), name)) if name else (lora_task_id,):

@@ -77,7 +77,12 @@ class Names:
 
     def is_claimed(self, key: int | OwnedName) -> bool:
         """Whether the id or name stands for an adapter of its owner's, or did until that was lost."""
-        return key in self._slots or key in self._ids_by_name or key in self._other_models or self._departures.was_lost(key)
+        return (
+            key in self._slots
+            or key in self._ids_by_name
+            or key in self._other_models
+            or self._departures.was_lost(key)
+        )
 
     def page(self, after: int | None, limit: int | None, owner: str | None = None) -> Iterator[AdapterSlot]:
         """Gives the slots after a task id, in order: those of one owner, or by default everybody's."""
@@ -173,7 +178,9 @@ class Names:
 
     def note_other_model(self, lora_task_id: int, name: str, model: str) -> None:
         self.note_id(lora_task_id)
-        self._other_models |= dict.fromkeys((lora_task_id, (owner_of(lora_task_id), name) if name else lora_task_id), model)
+        self._other_models |= dict.fromkeys(
+            (lora_task_id, (owner_of(lora_task_id), name) if name else lora_task_id), model
+        )
         self._other_models_names[lora_task_id] = name
 
     def forget_other_model(self, lora_task_id: int) -> None:

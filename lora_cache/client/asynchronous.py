@@ -13,7 +13,7 @@ from lora_cache.adapters.sources import AdapterSource
 from lora_cache.client.blocking import Client
 from lora_cache.client.common import Listing, Target, join, pin_request
 from lora_cache.errors import RequestCancelledError
-from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, Tier, deadline_seconds
+from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
 from lora_cache.security import Tls
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
@@ -160,6 +160,9 @@ class AsyncClient:
 
     async def stats(self) -> CacheStats:
         return wire.decode_stats(await self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest()))
+
+    async def usage(self) -> list[TenantUsage]:
+        return wire.decode_usage(await self._call(self._stub.GetUsage, pb.GetUsageRequest()))
 
     async def close(self) -> None:
         self._target.closed = True

@@ -9,7 +9,7 @@ from lora_cache import wire
 from lora_cache.adapters.sources import AdapterSource
 from lora_cache.client.common import Listing, Target, join, open_upload, pin_request
 from lora_cache.errors import RequestCancelledError
-from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, Tier, deadline_seconds
+from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
 from lora_cache.security import Tls
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
@@ -132,6 +132,9 @@ class Client:
 
     def stats(self) -> CacheStats:
         return wire.decode_stats(self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest()))
+
+    def usage(self) -> list[TenantUsage]:
+        return wire.decode_usage(self._call(self._stub.GetUsage, pb.GetUsageRequest()))
 
     def close(self) -> None:
         """Closes the connection, which cancels this client's requests."""

@@ -1,6 +1,7 @@
 """The embeddable engine. Its methods do their slow work in the caller's thread, so that no step waits for it."""
 
 import contextlib
+import copy
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.engine.admin.admin import AdapterAdmin
+from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.handle import EngineHandle
@@ -22,12 +24,13 @@ from lora_cache.engine.model import ServedModel
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.executor.start import start_executor
 from lora_cache.memory_plan import check_available, describe, plan_memory
-from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, Tier
+from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, TenantUsage, Tier
 from lora_cache.models.checkpoint import Checkpoint, model_names
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.settings import Settings
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
+from lora_cache.tenants import TenantsFile
 from lora_cache.validation import check_integer, check_text
 
 logger = logging.getLogger("lora_cache")
@@ -42,7 +45,8 @@ class Engine:
     `model` is a hub name or a folder, or a list of them. The keyword arguments are `serve`'s flags: `device`, `dtype`,
     `kernels`, `tensor_parallel`, `device_cache`, `device_memory`, `host_cache`, `watermark`, `max_model_len`,
     `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, and `adapter_store`: a folder in which adapters
-    outlast eviction and restarts. With `shared_store`, other engines may use that folder at the same time.
+    outlast eviction and restarts. With `shared_store`, other engines may use that folder at the same time. `tenants` is
+    the file that names the parties for which `as_tenant` can act.
     """
 
     def __init__(
@@ -51,12 +55,14 @@ class Engine:
         *,
         adapter_store: str | PathLike[str] | None = None,
         shared_store: bool = False,
+        tenants: str | PathLike[str] | TenantsFile | None = None,
         **settings: Any,
     ) -> None:
         if unknown := settings.keys() - {field.name for field in fields(Settings)}:
             raise TypeError(f"Engine() has no setting named {min(unknown)!r}")
         if shared_store and adapter_store is None:
             raise InvalidArgumentError("--shared-store needs --adapter-store")
+        tenants = tenants if isinstance(tenants, TenantsFile | None) else TenantsFile(tenants)
         checkpoints = [Checkpoint(name) for name in model_names(model)]
         chosen = Settings(**settings)
         if not check_integer("max_waiting_requests", chosen.max_waiting_requests):
@@ -87,7 +93,8 @@ class Engine:
             executor = start_executor(checkpoints, memory)
             self._loop = undo.enter_context(contextlib.closing(Loop(scheduler, executor)))
             self._loop.start()
-            self._admin = AdapterAdmin(self._loop, catalog, scheduler.disk_queue, models, store, shared)
+            admin = AdapterAdmin(self._loop, catalog, scheduler.disk_queue, models, store, shared)
+            self._admin = AdapterView(admin, catalog, self._loop, tenants)
             undo.pop_all()
         self._handle = EngineHandle(memory, models, pool, catalog, scheduler, self._loop, self._admin)
         # Each request under way refers to the handle, so an engine that is dropped still finishes those.
@@ -165,6 +172,27 @@ class Engine:
 
     def stats(self) -> CacheStats:
         return self._handle.stats()
+
+    def usage(self) -> list[TenantUsage]:
+        """Returns the requests and tokens of the operator and of each tenant. A tenant gets only its own."""
+        return self._handle.usage()
+
+    def as_tenant(self, tenant: str, *, request_id: str = "") -> Self:
+        """Returns this engine as a tenant sees it, or as the operator does if the name is empty.
+
+        Its requests are logged under `request_id`, if that is given. Closing either engine closes both.
+        """
+        view = copy.copy(self)
+        view._admin = self._admin.of(check_text("tenant", tenant))
+        view._admin.settings()  # raises if there is no such tenant
+        view._handle = self._handle.acting_for(view._admin, check_text("request_id", request_id))
+        return view
+
+    def reload_tenants(self) -> None:
+        """Reads the `tenants` file again. If it has a fault, this raises and the tenants stay as they were."""
+        if self._admin.tenants is None:
+            raise InvalidArgumentError("this engine was started without a tenants file")
+        self._admin.tenants.reload()
 
     def _prepare(self, model: ServedModel, files: AdapterFiles, *, chosen: bool) -> PreparedAdapter:
         """Checks an upload. If its sender could have `chosen` a model and did not, a refusal says so."""

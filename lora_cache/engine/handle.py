@@ -1,6 +1,7 @@
 """What the server's fronts need of an engine beyond its public methods. None of this is a promise to users."""
 
 import contextlib
+import copy
 import itertools
 import time
 from dataclasses import replace
@@ -8,8 +9,10 @@ from dataclasses import replace
 from kv.pool import Pool
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.usage import Counts
 from lora_cache.catalog.version import AdapterVersion
-from lora_cache.engine.admin.admin import AdapterAdmin
+from lora_cache.engine.admin.tenant_stats import tenant_activity
+from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
@@ -19,15 +22,20 @@ from lora_cache.engine.prompts import prompt_token_ids
 from lora_cache.engine.timings import Activity, Timings
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.memory_plan import MemoryPlan
-from lora_cache.messages import CacheStats, Prompt, Sampling, Tier, deadline_seconds
+from lora_cache.messages import CacheStats, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
 from lora_cache.scheduler.scheduler import Scheduler
+from lora_cache.scheduler.tenant import Tenant
 from lora_cache.validation import check_integer, check_salt, check_sampling
 
 DEFAULT_MAX_TOKENS = 256
 
 
 class EngineHandle:
-    """A running engine, as `Engine` and the fronts use it. Get it with `handle_of`. Any thread may call it."""
+    """A running engine, as `Engine` and the fronts use it. Get it with `handle_of`. Any thread may call it.
+
+    A handle acts for the operator, or for one tenant. It takes task ids in that party's terms, and `_admin.key` turns
+    them into the catalog's keys.
+    """
 
     def __init__(
         self,
@@ -37,12 +45,24 @@ class EngineHandle:
         catalog: Catalog,
         scheduler: Scheduler,
         loop: Loop,
-        admin: AdapterAdmin,
+        admin: AdapterView,
     ) -> None:
         self.memory, self.models = memory, models
         self._pool, self._catalog, self._scheduler = pool, catalog, scheduler
         self._loop, self._admin = loop, admin
         self._request_ids = itertools.count()
+        self._call_id = ""
+        self._parent: EngineHandle | None = None  # which it keeps alive, and so the engine too
+
+    def acting_for(self, admin: AdapterView, call_id: str) -> "EngineHandle":
+        """Returns a handle on the same engine that sees these adapters, and logs its requests under this id."""
+        view = copy.copy(self)
+        view._admin, view._call_id, view._parent = admin, call_id, self
+        return view
+
+    @property
+    def tenant(self) -> str:
+        return self._admin.tenant
 
     @property
     def timings(self) -> Timings:
@@ -62,7 +82,7 @@ class EngineHandle:
         if self.needs_store_lookup(lora_task_id):
             self._admin.catch_up()
         if not name:
-            known = None if lora_task_id is None else self._catalog.known_model(lora_task_id)
+            known = None if lora_task_id is None else self._catalog.known_model(self._admin.key(lora_task_id))
             return self.models[known.index if known else 0]
         for model in self.models:
             if model.name == name:
@@ -92,13 +112,17 @@ class EngineHandle:
         ending_ids = frozenset(token_id for token_id in (*eos_ids, *sampling.stop_token_ids) if token_id < vocab_size)
         if sampling.min_tokens and len(ending_ids) == vocab_size:
             raise InvalidArgumentError("every token is a stop token, so min_tokens cannot be met")
-        request_id = next(self._request_ids)
+        request_id, limits = next(self._request_ids), self._admin.settings()
+        key = None if task_id is None else self._admin.key(task_id)
         return Job(
             request_id=request_id,
             model=served,
             prompt_ids=prompt_ids,
-            lora_task_id=task_id,
-            salt=check_salt(cache_salt),
+            lora_task_id=key,
+            adapter_name="" if key is None else self._catalog.names.name_of(key),
+            tenant=Tenant(limits.name, limits.weight, limits.max_requests) if limits else None,
+            call_id=self._call_id,
+            salt=f"{self.tenant}/{check_salt(cache_salt)}",  # No name has a slash, so no salt reaches another's KV.
             sampling=sampling,
             max_tokens=1 if sampling.prompt_only else min(max_tokens, longest - len(prompt_ids)),
             ending_ids=ending_ids,
@@ -122,8 +146,10 @@ class EngineHandle:
         """
         job = self.make_job(prompt, lora_task_id, sampling)
         served, job.brought_weights = self.models[job.model.index], True
+        job.lora_task_id = self._admin.own_key(lora_task_id)  # even if a shared adapter has had the id so far
+        job.adapter_name = self._catalog.names.name_of(job.lora_task_id)
         with self._admin.lock, contextlib.suppress(NotFoundError):
-            if digest and (known := self._admin.get(lora_task_id)).digest == digest and Tier.HOST in known.tiers:
+            if digest and self._admin.has_in_memory(lora_task_id, digest):
                 self._loop.submit(job)
                 return job.generation, digest
         with files as opened, served.prepare_adapter(opened) as prepared:
@@ -134,7 +160,11 @@ class EngineHandle:
 
     def known_task_id(self, name: str) -> int | None:
         """Returns the name's id without waiting for a step. The answer may lag behind other replicas."""
-        return self._catalog.names.known_id(name)
+        return self._admin.known_id(name)
+
+    def key_of(self, task_id: int) -> int:
+        """Returns the number by which `held_task_ids` would list this party's adapter."""
+        return self._admin.key(task_id)
 
     def task_id_of(self, name: str) -> int:
         """Returns the name's id as of now on every replica, or raises an error that says why there is none."""
@@ -153,12 +183,25 @@ class EngineHandle:
         return self._loop.call(observe)
 
     def stats(self) -> CacheStats:
-        return self._loop.call(self._stats)
+        return self.activity().stats if self.tenant else self._loop.call(self._stats)
+
+    def usage_totals(self) -> dict[str, Counts]:
+        """Returns the counts by tenant, without waiting for a step. The operator gets everybody's, and its own."""
+        totals, tenants = self._loop.usage.totals.copy(), self._admin.tenants
+        names = [self.tenant] if self.tenant else sorted({"", *totals, *(tenants.current.by_name if tenants else ())})
+        return {name: totals.get(name, Counts()) for name in names}
+
+    def usage(self) -> list[TenantUsage]:
+        names = self.usage_totals()
+        return [each.report() for each in self._loop.call(lambda _: [*map(self._loop.usage.snapshot, names)])]
 
     def activity(self) -> Activity:
         """Returns the statistics, with the adapters that are on the device and those that requests wait for."""
 
         def observe(now: float) -> Activity:
+            if self.tenant:
+                jobs = self._loop.jobs_of(self.tenant)
+                return tenant_activity(self.tenant, jobs, self._catalog, self._scheduler, self.models, self.memory, now)
             on_device = (
                 entry for entry in self._pool.device.adapters if isinstance(entry, AdapterVersion) and entry.ready
             )

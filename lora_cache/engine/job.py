@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from lora_cache.catalog.usage import Counts
 from lora_cache.engine.generation import Generation, Piece
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import FinishReason, Sampling, Usage
@@ -31,6 +32,8 @@ class Job:
     decode: Callable[[Sequence[int]], str]
     generation: Generation
     tenant: Tenant | None = None
+    adapter_name: str = ""  # as it was when the request came
+    call_id: str = ""  # the request id that a front has returned to its client
     scheduled: Request = field(init=False)  # set when the scheduler accepts it
     brought_weights: bool = False  # it came with its adapter, so it must not run on any other
     started: bool = False
@@ -44,6 +47,16 @@ class Job:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
         self._detokenizer = Detokenizer(self.decode, self.prompt_ids)
         self._stops = StopStrings(self.sampling.stop)
+
+    @property
+    def tenant_name(self) -> str:
+        return self.tenant.name if self.tenant else ""
+
+    def work_done(self) -> Counts:
+        """Returns what an accepted request has used. If it ended before its first token, it read part of its prompt."""
+        cached, prompt = self.scheduled.num_cached_prompt_tokens, len(self.prompt_ids)
+        read = min(prompt, self.scheduled.num_computed_tokens) if self.last_token_at is None else prompt
+        return Counts(1, max(read, cached), cached, self.sampling_state.output_tokens)
 
     def advance(self, choice: Choice) -> Piece:
         """Takes a sampled token, and returns the next piece of the answer."""

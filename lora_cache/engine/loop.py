@@ -10,11 +10,19 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from kv.transfers import Copy
+from lora_cache.catalog.usage import UsageLedger
 from lora_cache.engine.generation import Outbox, Piece
 from lora_cache.engine.job import Job
 from lora_cache.engine.timings import Timings
-from lora_cache.errors import DeadlineExceededError, LoraCacheError, RequestCancelledError, UnavailableError
+from lora_cache.errors import (
+    DeadlineExceededError,
+    LoraCacheError,
+    RequestCancelledError,
+    UnavailableError,
+    told_to_tenant,
+)
 from lora_cache.executor.interface import Executor, Step
+from lora_cache.owners import task_id_of
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.step.plan import StepPlan
 
@@ -49,7 +57,7 @@ class Loop:
         self._running: _Launched | None = None  # the step that the device works on between two turns
         self._last_step_ended_at = 0.0
         self._loads_started_at: dict[Copy, float] = {}
-        self.timings = Timings()
+        self.timings, self.usage = Timings(), UsageLedger()
         self.before_step: Callable[[float], None] = lambda now: None
         # This lock guards `_refusal`, so that every command is either refused or sure to be run.
         self._gate = threading.RLock()
@@ -125,6 +133,11 @@ class Loop:
         """Ends a request with an error, unless it has ended already. This is for the loop's thread."""
         if request_id in self._jobs:
             self._answer(self._remove(request_id), error)
+
+    def jobs_of(self, tenant: str) -> list[Job]:
+        """Returns a tenant's requests that the scheduler holds. This is for the loop's thread."""
+        jobs = (job for job in self._jobs.values() if job.tenant_name == tenant)
+        return [job for job in jobs if job.request_id not in self._deferred.get(job.lora_task_id, ())]
 
     def host_views(self, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
         return self._executor.tiers.host_views(extents)
@@ -253,10 +266,14 @@ class Loop:
     def _answer(self, job: Job, last: Piece | LoraCacheError) -> None:
         outcome = str(last.finish_reason if isinstance(last, Piece) else last.status.lower())
         self.timings.outcomes[outcome] += 1
-        self._outbox.send(job.generation, last)
+        if hasattr(job, "scheduled"):  # otherwise it was never accepted
+            self.usage.count(job.tenant_name, job.lora_task_id, job.adapter_name, job.work_done())
+        self._outbox.send(job.generation, told_to_tenant(last) if job.tenant and not isinstance(last, Piece) else last)
         fields = {
-            "request_id": job.request_id,
-            "lora_task_id": job.lora_task_id,
+            "request_id": job.call_id or job.request_id,
+            "tenant": job.tenant_name or None,
+            "lora_task_id": None if job.lora_task_id is None else task_id_of(job.lora_task_id),
+            "adapter": job.adapter_name or None,
             "outcome": outcome,
             "prompt_tokens": len(job.prompt_ids),
             "output_tokens": job.sampling_state.output_tokens,

@@ -83,6 +83,11 @@ class LoraCacheStub(object):
                 request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetCacheStatsRequest.SerializeToString,
                 response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.CacheStats.FromString,
                 _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/lora_cache.v1.LoraCache/GetUsage',
+                request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
 
 
 class LoraCacheServicer(object):
@@ -149,6 +154,13 @@ class LoraCacheServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """A tenant gets its own usage, and the operator gets everybody's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LoraCacheServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -191,6 +203,11 @@ def add_LoraCacheServicer_to_server(servicer, server):
                     servicer.GetCacheStats,
                     request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetCacheStatsRequest.FromString,
                     response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.CacheStats.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetUsageRequest.FromString,
+                    response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetUsageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -418,6 +435,33 @@ class LoraCache(object):
             '/lora_cache.v1.LoraCache/GetCacheStats',
             lora__cache_dot_v1_dot_lora__cache__pb2.GetCacheStatsRequest.SerializeToString,
             lora__cache_dot_v1_dot_lora__cache__pb2.CacheStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lora_cache.v1.LoraCache/GetUsage',
+            lora__cache_dot_v1_dot_lora__cache__pb2.GetUsageRequest.SerializeToString,
+            lora__cache_dot_v1_dot_lora__cache__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

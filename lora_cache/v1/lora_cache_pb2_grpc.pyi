@@ -54,6 +54,8 @@ class LoraCacheStub:
     PinAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.PinAdapterRequest, _lora_cache_pb2.Adapter]
     """Loads the adapter into a tier and keeps it there until it is unpinned."""
     GetCacheStats: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetCacheStatsRequest, _lora_cache_pb2.CacheStats]
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetUsageRequest, _lora_cache_pb2.GetUsageResponse]
+    """A tenant gets its own usage, and the operator gets everybody's."""
 
 @_typing.type_check_only
 class LoraCacheAsyncStub(LoraCacheStub):
@@ -81,6 +83,8 @@ class LoraCacheAsyncStub(LoraCacheStub):
     PinAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.PinAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
     """Loads the adapter into a tier and keeps it there until it is unpinned."""
     GetCacheStats: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetCacheStatsRequest, _lora_cache_pb2.CacheStats]  # type: ignore[assignment]
+    GetUsage: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetUsageRequest, _lora_cache_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """A tenant gets its own usage, and the operator gets everybody's."""
 
 class LoraCacheServicer(metaclass=_abc_1.ABCMeta):
     """Runs base models with any number of LoRA adapters, each addressed by a task id.
@@ -153,5 +157,13 @@ class LoraCacheServicer(metaclass=_abc_1.ABCMeta):
         request: _lora_cache_pb2.GetCacheStatsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lora_cache_pb2.CacheStats, _abc.Awaitable[_lora_cache_pb2.CacheStats]]: ...
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _lora_cache_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lora_cache_pb2.GetUsageResponse, _abc.Awaitable[_lora_cache_pb2.GetUsageResponse]]:
+        """A tenant gets its own usage, and the operator gets everybody's."""
 
 def add_LoraCacheServicer_to_server(servicer: LoraCacheServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -77,6 +77,10 @@ def key_option(help_text: str) -> Any:
     return Option(metavar="KEY", help=help_text, callback=_check_key)
 
 
+def keys_option(help_text: str) -> Any:
+    return Option(metavar="KEY", help=f"{help_text} Repeatable.", callback=_check_keys)
+
+
 def pem_option(help_text: str) -> Any:
     return Option(metavar="FILE", help=help_text, callback=_refuse_empty_variable)
 
@@ -94,6 +98,13 @@ def _check_folder(option: CallbackParam, folder: str | None) -> str | None:
 
 def _check_key(option: CallbackParam, key: str | None) -> str | None:
     return _refuse_empty_variable(option, None) if key is None else check_key(option.opts[0], key)
+
+
+def _check_keys(option: CallbackParam, keys: list[str] | None) -> list[str]:
+    """Checks a repeated flag's keys. A variable holds one key, although Typer has split it at its spaces."""
+    if (variable := os.environ.get(str(option.envvar))) and variable.split() == [*(keys or ())]:
+        keys = [variable]
+    return [check_key(option.opts[0], key) for key in _refuse_empty_variable(option, keys or None) or ()]
 
 
 def _refuse_empty_variable(option: CallbackParam, value: Any) -> Any:

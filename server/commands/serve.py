@@ -15,6 +15,7 @@ from lora_cache.engine import handle_of
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, LoraCacheError
 from lora_cache.security import Tls
 from lora_cache.settings import Settings
+from lora_cache.tenants import TenantsFile
 from lora_cache.units import parse_size
 from lora_cache.validation import parse_task_id
 from server.access import Access
@@ -23,7 +24,7 @@ from server.commands.options import (
     DEFAULT_PORT,
     flags_of,
     folder_option,
-    key_option,
+    keys_option,
     pem_option,
     with_settings,
 )
@@ -52,8 +53,9 @@ def build_fronts(
         int, Option("--port", metavar="PORT", min=0, max=65535, help="The gRPC port. 0 picks a free one.")
     ] = DEFAULT_PORT,
     http_port: Annotated[str, Option(metavar="PORT|off", help="The HTTP port. 0 picks a free one.")] = "8000",
-    api_key: Annotated[str | None, key_option("The key for inference. Alone, it also changes adapters.")] = None,
-    admin_key: Annotated[str | None, key_option("The key for changing adapters, and for all else.")] = None,
+    api_key: Annotated[list[str] | None, keys_option("A key for inference. Alone, it also changes adapters.")] = None,
+    admin_key: Annotated[list[str] | None, keys_option("A key for changing adapters, and for all else.")] = None,
+    tenants: Annotated[Path | None, pem_option("The tenants' keys and limits, in TOML. SIGHUP reads it again.")] = None,
     allow_unauthenticated: Annotated[
         bool, Option("--allow-unauthenticated", help="Listen beyond loopback without --api-key.")
     ] = False,
@@ -78,8 +80,8 @@ def build_fronts(
         raise InvalidArgumentError("--max-message-size must be from 2MiB to 2GiB")
     if (root := Path(adapter_root).expanduser().resolve() if adapter_root else None) and not root.is_dir():
         raise InvalidArgumentError(f"--adapter-root {adapter_root!r} is not a folder")
-    context = ServerContext(Access(api_key, admin_key), root)
-    if not (api_key or allow_unauthenticated or is_only_loopback(host)):
+    context = ServerContext(Access(api_key, admin_key, tenants), root)
+    if not (api_key or tenants or allow_unauthenticated or is_only_loopback(host)):
         raise InvalidArgumentError(
             f"--host {host} is not loopback, and without --api-key anyone who reaches it can use the server: "
             "set --api-key, or pass --allow-unauthenticated"
@@ -123,6 +125,8 @@ def serve(
     tune_gc_for_startup()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with SIGINT ignored.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if tenants := fronts.context.access.tenants:
+        signal.signal(signal.SIGHUP, lambda *_: reload_tenants(tenants))
 
     # The fronts start before the engine, and must also stop before it. The log outlasts both.
     log, last = contextlib.ExitStack(), contextlib.ExitStack()
@@ -130,7 +134,7 @@ def serve(
         from lora_cache import Engine
 
         engine = last.enter_context(
-            Engine(models, adapter_store=adapter_store, shared_store=shared_store, **vars(settings))
+            Engine(models, adapter_store=adapter_store, shared_store=shared_store, tenants=tenants, **vars(settings))
         )
         _load_adapters(engine, adapters)
         tune_gc_for_serving()
@@ -138,6 +142,15 @@ def serve(
             logger.info("HTTP is on %s", fronts.http_url)
         log.enter_context(logging_in_background())
         _serve_until_signalled(fronts, engine, grace_seconds)
+
+
+def reload_tenants(tenants: TenantsFile) -> None:
+    try:
+        tenants.reload()
+    except LoraCacheError as error:
+        logger.error("the tenants stay as they were: %s", error)
+    else:
+        logger.info("Tenants read again from %s: %d", tenants.path, len(tenants.current.by_name))
 
 
 def allow_many_connections() -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 
 from lora_cache.errors import LoraCacheError
+from server.caller import REQUEST_ID_HEADER, take_request_id
 
 logger = logging.getLogger("lora_cache")
 
@@ -25,17 +26,23 @@ def authorization(call: Call) -> str | None:
 
 
 def find_authorization(metadata: Any) -> str | None:
-    return next((value for name, value in metadata or () if name == "authorization"), None)
+    return _find(metadata, "authorization")
+
+
+def _find(metadata: Any, wanted: str) -> str | None:
+    return next((value for name, value in metadata or () if name == wanted), None)
 
 
 def rpc(
     handler: Callable[[Any, _Request, Call], Awaitable[_Response]],
 ) -> Callable[[Any, _Request, Call], Awaitable[_Response]]:
-    """Wraps a service's method, so that an error ends the call with the matching status."""
+    """Wraps a service's method, so that the call has a request id, and an error ends it with the matching status."""
 
     @functools.wraps(handler)
     async def handle(self: Any, request: _Request, call: Call) -> _Response:
         try:
+            request_id = take_request_id(_find(call.invocation_metadata(), REQUEST_ID_HEADER))
+            call.set_trailing_metadata(((REQUEST_ID_HEADER, request_id),))
             return await handler(self, request, call)
         except grpc.aio.BaseError:
             raise asyncio.CancelledError from None  # The client left while we were writing to it.

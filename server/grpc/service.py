@@ -109,6 +109,11 @@ class LoraCacheService:
         with self._context.call(authorization(call)) as engine:
             return wire.encode_stats(await asyncio.to_thread(engine.stats))
 
+    @rpc
+    async def GetUsage(self, request: pb.GetUsageRequest, call: Call) -> pb.GetUsageResponse:
+        with self._context.call(authorization(call)) as engine:
+            return await asyncio.to_thread(lambda: wire.encode_usage(engine.usage()))
+
 
 async def _weights(parts: AsyncIterator[pb.UploadAdapterRequest]) -> AsyncIterator[bytes]:
     async for part in parts:

@@ -39,6 +39,7 @@ def build_app(context: ServerContext) -> Router:
         route("DELETE", "/v1/adapters/{name:path}", adapters.delete, admin=True),
         route("POST", "/v1/load_lora_adapter", adapters.load, admin=True),
         route("POST", "/v1/unload_lora_adapter", adapters.unload, admin=True),
+        route("GET", "/v1/usage", status.usage),
         route("GET", "/status", status.page_data),
         *page_routes(),
     ]

@@ -10,8 +10,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lora_cache.errors import LoraCacheError, PermissionDeniedError, UnavailableError
 from lora_cache.security import is_loopback
+from server.caller import REQUEST_ID_HEADER, take_request_id
 from server.context import ServerContext
-from server.http.replies import error_reply, json_reply
+from server.http.replies import error_reply, json_reply, returning_request_id
 
 
 class Gate:
@@ -28,7 +29,9 @@ class Gate:
             if scope["path"] == "/health":
                 app: ASGIApp = self._health()
             else:
-                self._check_site(scope["method"], Headers(scope=scope))
+                headers = Headers(scope=scope)
+                send = returning_request_id(send, take_request_id(headers.get(REQUEST_ID_HEADER)))
+                self._check_site(scope["method"], headers)
                 app = self._app or await self._load_app()
         except LoraCacheError as error:
             app = error_reply(error)
@@ -63,7 +66,7 @@ class Gate:
     async def _load_app(self) -> ASGIApp:
         if relay := self._context.relay:
             return relay.http_app
-        _ = self._context.engine  # This raises while the model loads.
+        _ = self._context.operators_engine  # This raises while the model loads.
         async with self._loading_app:
             if self._app is None:
                 self._app = await asyncio.to_thread(self._build_app)

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Metric, generate_latest
 
-from lora_cache.engine import handle_of
+from lora_cache.catalog.usage import Counts
 from lora_cache.engine.timings import BUCKET_SECONDS, Activity, Histogram, Timings
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import CacheStats, FinishReason
 
 if TYPE_CHECKING:
     from lora_cache.engine.handle import EngineHandle
-    from server.context import ServerContext
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_LIST_CHARACTERS = 1 << 17  # This limits each label that lists adapters.
@@ -54,11 +53,11 @@ class _Family:
 class Metrics:
     """Keeps a recent snapshot of the engine and its rendering.
 
-    Use it only on the fronts' event loop. Both public methods raise while there is no engine to ask.
+    It is for one tenant, or for the operator. Use it only on the fronts' event loop.
     """
 
-    def __init__(self, context: "ServerContext") -> None:
-        self._context = context
+    def __init__(self, engine: "EngineHandle") -> None:
+        self._engine = engine
         self._activity: Activity | None = None
         self._fresh_until = 0.0
         self._refresh: asyncio.Task[None] | None = None
@@ -72,7 +71,7 @@ class Metrics:
 
     async def activity(self) -> Activity:
         """Returns a recent snapshot. A caller waits out a long step only if there is no snapshot at all."""
-        engine, now = handle_of(self._context.engine), time.monotonic()
+        engine, now = self._engine, time.monotonic()
         if now >= self._fresh_until and self._refresh is None:
             self._refresh = asyncio.create_task(self._take_snapshot(engine))
             # Nobody may await the task, so its error is collected here to keep asyncio from logging it.
@@ -90,11 +89,12 @@ class Metrics:
 
     async def render(self) -> bytes:
         """Returns the page, in Prometheus's text format."""
-        activity, engine = await self.activity(), handle_of(self._context.engine)
+        activity, engine = await self.activity(), self._engine
         if activity is not self._page_of:
             stats, now = activity.stats, time.monotonic()
             if now >= self._details_until or not stats.running_requests:
-                families = (*_cache(stats), *_models(stats), *_requests(stats, engine.timings))
+                of_server = () if engine.tenant else _requests(stats, engine.timings)
+                families = (*_cache(stats), *_models(stats), *of_server, *_usage(engine.usage_totals()))
                 self._details, self._details_until = b"".join(map(self._text, families)), now + _DETAIL_SECONDS
             routing = *map(self._text, _routing(stats)), self._adapter_lists(engine, activity)
             self._page = b"".join([self._details, *routing])
@@ -208,6 +208,19 @@ def _requests(stats: CacheStats, timings: Timings) -> Iterator[_Family]:
     yield _histogram("queue", "From a request's arrival to the start of its first step.", timings.queue)
     yield _histogram("time_to_first_token", "From a request's arrival to its first token.", timings.first_token)
     yield _histogram("time_between_tokens", "From one token of a request to its next.", timings.between_tokens)
+
+
+def _usage(by_tenant: dict[str, Counts]) -> Iterator[_Family]:
+    for field, meaning in (
+        ("requests", "Each tenant's accepted requests that have ended."),
+        ("prompt_tokens", "The prompt tokens, cached or not, that those requests read."),
+        ("cached_prompt_tokens", "The prompt tokens that those requests found in the prefix cache."),
+        ("output_tokens", "The tokens that those requests generated."),
+    ):
+        samples: list[_Sample] = [
+            ("_total", {"tenant": name}, getattr(each, field)) for name, each in by_tenant.items()
+        ]
+        yield _Family(f"lora_cache_tenant_{field}", "counter", meaning, samples)
 
 
 def _routing(stats: CacheStats) -> Iterator[_Family]:

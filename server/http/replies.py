@@ -2,11 +2,14 @@
 
 import json
 import logging
+from collections.abc import Awaitable
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Message, Send
 
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
+from server.caller import REQUEST_ID_HEADER
 
 logger = logging.getLogger("lora_cache")
 
@@ -44,6 +47,17 @@ class BadRequestError(InvalidArgumentError):
 
 def json_reply(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
+
+
+def returning_request_id(send: Send, request_id: str) -> Send:
+    """Returns a `send` that adds the request id to the reply's headers."""
+
+    def send_with_id(message: Message) -> Awaitable[None]:
+        if "status" in message:
+            message = {**message, "headers": [*message["headers"], (REQUEST_ID_HEADER.encode(), request_id.encode())]}
+        return send(message)
+
+    return send_with_id
 
 
 def with_task_id_as_text(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,22 @@
-"""The routes that report on the server: /metrics, and the status page with the data behind it."""
+"""The routes that report on the server: /metrics, usage, and the status page with the data behind it."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.resources import files
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from lora_cache.engine import handle_of
+from lora_cache.engine.timings import Timings
+from lora_cache.messages import TenantUsage
 from server.context import ServerContext
 from server.http.metrics import CONTENT_TYPE, Metrics
+from server.http.parameters import Parameters
 from server.http.replies import json_reply, with_task_id_as_text
 
 _PAGE_FILES = {
@@ -40,7 +45,22 @@ def page_routes() -> Iterator[Route]:
 class StatusRoutes:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
-        self._metrics = Metrics(context)
+        self._metrics_by_tenant: dict[str, Metrics] = {}
+
+    @property
+    def _metrics(self) -> Metrics:
+        """The current caller's metrics. Each tenant has its own snapshots."""
+        engine = handle_of(self._context.engine)
+        if engine.tenant not in self._metrics_by_tenant:
+            self._metrics_by_tenant[engine.tenant] = Metrics(engine)
+        return self._metrics_by_tenant[engine.tenant]
+
+    async def usage(self, request: Request) -> Response:
+        Parameters.parse(dict(request.query_params))  # There is no filter, so a query is refused.
+        engine = self._context.engine
+        return await asyncio.to_thread(
+            lambda: json_reply({"object": "list", "data": [*map(_describe, engine.usage())]})
+        )
 
     async def metrics(self, request: Request) -> Response:
         return Response(await self._metrics.render(), media_type=CONTENT_TYPE)
@@ -48,7 +68,10 @@ class StatusRoutes:
     async def page_data(self, request: Request) -> Response:
         """Returns the figures that the status page draws. This route is not part of the public API."""
         activity = await self._metrics.activity()
-        stats, timings = asdict(activity.stats), handle_of(self._context.engine).timings
+        stats, engine = asdict(activity.stats), handle_of(self._context.engine)
+        timings = engine.timings
+        if engine.tenant:  # Latencies are measured for the whole server only.
+            timings = Timings(output_tokens=engine.usage_totals()[engine.tenant].output_tokens)
         stats["adapter_evictions"] = list(map(with_task_id_as_text, stats["adapter_evictions"]))
         for tier, size_bytes in activity.pinned_kv_bytes.items():
             stats[tier]["pinned_kv_bytes"] = size_bytes
@@ -59,3 +82,8 @@ class StatusRoutes:
             "wait_seconds": timings.first_token.total_seconds,
         }
         return json_reply(stats | {"totals": totals})
+
+
+def _describe(usage: TenantUsage) -> dict[str, Any]:
+    rows = [vars(each) if each.lora_task_id is None else with_task_id_as_text(vars(each)) for each in usage.adapters]
+    return vars(usage) | {"adapters": rows}

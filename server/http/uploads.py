@@ -14,6 +14,7 @@ from starlette.requests import Request
 
 from lora_cache.adapters.config import CONFIG_FILE, MAX_CONFIG_BYTES
 from lora_cache.adapters.sources import SAFETENSORS_FILE, AdapterFiles
+from lora_cache.engine import handle_of
 from lora_cache.errors import AlreadyExistsError, DeadlineExceededError, NotFoundError, PermissionDeniedError
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
@@ -164,6 +165,7 @@ async def upload_path(context: ServerContext, body: LoadRequest) -> None:
     if (root := context.adapter_root) is None:
         raise PermissionDeniedError("this server reads no adapters by path: start it with --adapter-root, or upload")
     task_id, engine = parse_task_id(label), context.engine
+    root /= handle_of(engine).tenant  # A tenant reads only from the sub-folder that has its name.
     name = label if task_id is None else ""
     try:
         await context.run_upload(

@@ -33,8 +33,8 @@ class SharedState:
 
     def __init__(self, context: ServerContext) -> None:
         self.context = context
-        # Clients choose ids such as "1", so a stop reaches only the requests that came from its own host.
-        self.by_host_and_id: dict[tuple[str, str], set[Exchange]] = {}
+        # Clients choose ids such as "1", so a stop reaches only the requests that came from its tenant and host.
+        self.by_host_and_id: dict[tuple[str, str, str], set[Exchange]] = {}
         self._digests_by_hash: LRUCache[bytes, str] = LRUCache(_REMEMBERED_WEIGHTS)
         self._lock = threading.Lock()
 
@@ -97,7 +97,8 @@ class Exchange:
         """
         context, message_bytes = self._shared.context, len(self._message)
         model, inputs, wanted = self._read_message(on_stream)
-        key, by_key = (self._host, self._header.id), self._shared.by_host_and_id
+        tenant = context.access.check(self._authorization, admin=False)
+        key, by_key = (tenant, self._host, self._header.id), self._shared.by_host_and_id
         if "stop" in inputs and inputs["stop"].dtype == bool and inputs["stop"].any():
             if not self._header.id:
                 raise InvalidArgumentError("a stop needs the id of the request that it is for")
@@ -142,7 +143,7 @@ class Exchange:
             return self._shared.submit_with_weights(engine, request, inputs["lora_weights"], inputs["lora_config"])
         return engine.submit(request.prompt, lora_task_id=request.lora_task_id, sampling=request.sampling)
 
-    def _end(self, key: tuple[str, str]) -> None:
+    def _end(self, key: tuple[str, str, str]) -> None:
         self.stop()
         by_key = self._shared.by_host_and_id
         by_key[key].remove(self)

@@ -45,6 +45,7 @@ def fronts_of(engine, adapter_root=None, *, api_key=None, admin_key=None, tls=No
     key, and a bare `channel` and `stub` that hold none. Any number of these may share an engine.
     """
     context = ServerContext(Access(api_key, admin_key), adapter_root and adapter_root.resolve())
+    context.access.tenants = engine._admin.tenants
     with Fronts("127.0.0.1", 0, http_port=0, context=context, tls=tls) as fronts:
         fronts.serve(engine)
         client = lora_cache.Client(fronts.address, api_key=admin_key or api_key, tls=client_tls)

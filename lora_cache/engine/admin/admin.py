@@ -17,6 +17,7 @@ from lora_cache.engine.admin.writer import Upload, Writer
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.messages import Adapter, Tier
+from lora_cache.owners import owner_of, task_id_of
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
@@ -26,7 +27,7 @@ adapter_logger = logger.getChild("adapters")
 
 
 class AdapterAdmin:
-    """Lists, uploads, deletes and pins adapters, one change at a time. Any thread but the engine's may call it.
+    """Uploads, deletes and pins adapters, one change at a time. Any thread but the engine's may call it.
 
     The slow work happens in the caller's thread, which calls on the engine's only to read or change the catalog.
     """
@@ -77,19 +78,10 @@ class AdapterAdmin:
         """Whether the id is unknown here, although another replica may have uploaded it."""
         return self._follower is not None and self._catalog.names.version(lora_task_id) is None
 
-    def id_of(self, name: str) -> int:
-        self.catch_up()
-        return self._loop.call(lambda now: self._catalog.names.id_of(name, now))
-
     def get(self, lora_task_id: int) -> Adapter:
         self.catch_up()
         with self.lock:
             return self._loop.call(lambda now: self._catalog.get(lora_task_id, now))
-
-    def list(self, after: int | None, limit: int | None) -> list[Adapter]:
-        self.catch_up()
-        with self.lock:
-            return self._loop.call(lambda _: self._catalog.list(after, limit))
 
     # Changing.
 
@@ -104,7 +96,7 @@ class AdapterAdmin:
     def delete(self, lora_task_id: int) -> None:
         with self.exclusive():
             self._writer.delete(lora_task_id)
-        adapter_logger.info("adapter deleted", extra={"fields": {"lora_task_id": lora_task_id}})
+        adapter_logger.info("adapter deleted", extra={"fields": _key_fields(lora_task_id)})
 
     def pin(self, lora_task_id: int, tier: Tier | None) -> Adapter:
         """Pins an adapter, or unpins it if `tier` is None."""
@@ -114,7 +106,11 @@ class AdapterAdmin:
             return _logged(f"pinned in the {tier} tier" if tier else "unpinned", self.get(lora_task_id))
 
 
+def _key_fields(key: int) -> dict[str, object]:
+    return {"tenant": owner_of(key) or None, "lora_task_id": task_id_of(key)}
+
+
 def _logged(event: str, adapter: Adapter) -> Adapter:
-    fields = {"lora_task_id": adapter.lora_task_id, "name": adapter.name, "digest": adapter.digest}
+    fields = _key_fields(adapter.lora_task_id) | {"name": adapter.name, "digest": adapter.digest}
     adapter_logger.info("adapter %s", event, extra={"fields": fields})
     return adapter

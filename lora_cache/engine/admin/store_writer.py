@@ -37,7 +37,9 @@ class StoreWriter:
     def upload(self, upload: Upload) -> Adapter:
         """Stores the upload and then installs it. It takes no host bytes before that, so the old version serves on."""
         catalog, model, name, description = self._catalog, upload.model, upload.name, upload.prepared.description
-        task_id = self._loop.call(lambda _: catalog.id_for_upload(description, model, upload.lora_task_id, name, upload.owner))
+        task_id = self._loop.call(
+            lambda _: catalog.id_for_upload(description, model, upload.lora_task_id, name, upload.owner)
+        )
         old = catalog.names.version(task_id)  # only the holder of the lock changes it
         same, intact = self._compare(old, description.digest) if old and not upload.replace else (False, False)
         version = old if old and old.model is model and same and intact else AdapterVersion(task_id, description, model)

@@ -26,7 +26,7 @@ _INLINE_BODY_BYTES = 64 << 10
 class OpenAiRoutes:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
-        self._bases = {model.name: model for model in handle_of(context.engine).models}
+        self._bases = {model.name: model for model in handle_of(context.operators_engine).models}
         self._spellings = {name: Spelling(model.tokenizer) for name, model in self._bases.items()}
         self._started_at = int(time.time())
 

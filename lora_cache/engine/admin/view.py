@@ -1,0 +1,135 @@
+"""The adapters as one tenant sees them: its own, and the operator's, which are shared. The operator sees its own."""
+
+import contextlib
+import heapq
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from lora_cache.catalog.catalog import Catalog
+from lora_cache.engine.admin.admin import AdapterAdmin
+from lora_cache.engine.admin.writer import Upload
+from lora_cache.engine.loop import Loop
+from lora_cache.errors import LoraCacheError, PermissionDeniedError, told_to_tenant
+from lora_cache.messages import Adapter, Tier
+from lora_cache.owners import Owner, adapter_key, owner_of, task_id_of
+from lora_cache.tenants import TenantSettings, TenantsFile
+
+
+class AdapterView:
+    """Turns one owner's task ids into the catalog's keys, and back. It is all that an engine has of its admin.
+
+    An id or a name means the tenant's own adapter if it has one, and otherwise the shared one.
+    """
+
+    def __init__(
+        self, admin: AdapterAdmin, catalog: Catalog, loop: Loop, tenants: TenantsFile | None, tenant: str = ""
+    ) -> None:
+        self.tenants, self.tenant = tenants, tenant  # The operator's name is empty.
+        self.lock, self.exclusive, self.catch_up = admin.lock, admin.exclusive, admin.catch_up
+        self._admin, self._catalog, self._names, self._loop = admin, catalog, catalog.names, loop
+
+    def of(self, tenant: str) -> "AdapterView":
+        if self.tenant not in ("", tenant):
+            raise PermissionDeniedError("a tenant cannot act as another")
+        return AdapterView(self._admin, self._catalog, self._loop, self.tenants, tenant)
+
+    def settings(self) -> TenantSettings | None:
+        """Returns the tenant's limits as they are now, or None for the operator, who has none."""
+        if not self.tenant:
+            return None
+        if self.tenants and (settings := self.tenants.current.by_name.get(self.tenant)):
+            return settings
+        raise PermissionDeniedError(f"there is no tenant named {self.tenant!r:.80}")
+
+    def close(self) -> None:
+        self._admin.close()
+
+    # Looking up.
+
+    def own_key(self, task_id: int) -> int:
+        return adapter_key(self.tenant, task_id)
+
+    def key(self, task_id: int) -> int:
+        """Returns the key that a task id stands for now.
+
+        A shared adapter never answers for a tenant's own that was evicted: that would be a wrong answer, in silence.
+        """
+        own = self.own_key(task_id)
+        is_shared = own != task_id and self._names.version(task_id) and not self._catalog.known_model(own)
+        return task_id if is_shared and not self._names.is_claimed(own) else own
+
+    def needs_store_lookup(self, task_id: int) -> bool:
+        return self._admin.needs_store_lookup(self.key(task_id))
+
+    def known_id(self, name: str) -> int | None:
+        """Returns the name's id without waiting for a step. The answer may lag behind other replicas."""
+        if (own := self._names.known_id(name, self.tenant)) is not None:
+            return task_id_of(own)
+        shared = None if self._names.is_claimed((self.tenant, name)) else self._names.known_id(name)
+        return shared if shared is not None and self.key(shared) == shared else None
+
+    def id_of(self, name: str) -> int:
+        def find(now: float) -> int:
+            known = self.known_id(name)
+            return task_id_of(self._names.id_of(name, now, self.tenant)) if known is None else known
+
+        self.catch_up()
+        return self._loop.call(find)
+
+    def get(self, task_id: int) -> Adapter:
+        self.catch_up()
+        return self._as_seen(self._admin.get(self.key(task_id)))
+
+    def has_in_memory(self, task_id: int, digest: str) -> bool:
+        """Whether the owner's own adapter of this id has these weights, and is in the host tier."""
+        known = self._admin.get(self.own_key(task_id))
+        return known.digest == digest and Tier.HOST in known.tiers
+
+    def list(self, after: int | None, limit: int | None) -> list[Adapter]:
+        def page(_: float) -> Iterator[Adapter]:
+            pages = (self._names.page(after, None, owner) for owner in {"", self.tenant})
+            merged = heapq.merge(*pages, key=lambda slot: task_id_of(slot.version.lora_task_id))
+            seen = (slot for slot in merged if self.key(task_id_of(key := slot.version.lora_task_id)) == key)
+            return map(self._as_seen, [self._catalog.describe(slot) for slot in islice(seen, limit)])
+
+        self.catch_up()
+        with self.lock:
+            return [*self._loop.call(page)]
+
+    # Changing.
+
+    def upload(self, upload: Upload) -> Adapter:
+        owner = Owner(self.tenant, settings.max_adapter_bytes if (settings := self.settings()) else None)
+        with self._discreetly():
+            return self._as_seen(self._admin.upload(replace(upload, owner=owner)))
+
+    def delete(self, task_id: int) -> None:
+        with self._discreetly(), self.exclusive():
+            self._admin.delete(self._changeable_key(task_id))
+
+    def pin(self, task_id: int, tier: Tier | None) -> Adapter:
+        with self._discreetly(), self.exclusive():
+            return self._as_seen(self._admin.pin(self._changeable_key(task_id), tier))
+
+    def _changeable_key(self, task_id: int) -> int:
+        if (key := self.key(task_id)) != self.own_key(task_id):
+            raise PermissionDeniedError(f"adapter {task_id} is shared, and only the operator may change it")
+        return key
+
+    def _as_seen(self, adapter: Adapter) -> Adapter:
+        if not self.tenant:
+            return adapter
+        if owner_of(adapter.lora_task_id):
+            return replace(adapter, lora_task_id=task_id_of(adapter.lora_task_id))
+        name = "" if self._names.is_claimed((self.tenant, adapter.name)) else adapter.name
+        return replace(adapter, name=name, active_requests=0)  # The requests may be those of other tenants.
+
+    @contextlib.contextmanager
+    def _discreetly(self) -> Iterator[None]:
+        try:
+            yield
+        except LoraCacheError as error:
+            if self.tenant:
+                raise told_to_tenant(error) from None
+            raise
