@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lora_cache.errors import UnavailableError
+from lora_cache.owners import KEY_BYTES, adapter_key, owner_of, task_id_of
 from lora_cache.store.files import overwrite, replace_file
 
 LOG, WRITER_LOCK, NEXT_LOCK = "lora-cache-store.changes", "lora-cache-store.writer.lock", "lora-cache-store.next.lock"
@@ -24,14 +25,14 @@ _NUMBER = struct.Struct("<Q")
 
 
 class ChangeLog:
-    """A counter and a ring of task ids. The counter ticks before and after a change: it is odd during one."""
+    """A counter and a ring of adapters' keys. The counter ticks before and after a change: it is odd during one."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / LOG
 
     def create(self) -> None:
-        if not self._path.exists() or self._path.stat().st_size != _NUMBER.size * (1 + SLOTS):
-            replace_file(self._path, bytes(_NUMBER.size * (1 + SLOTS)))
+        if not self._path.exists() or self._path.stat().st_size != _NUMBER.size + KEY_BYTES * SLOTS:
+            replace_file(self._path, bytes(_NUMBER.size + KEY_BYTES * SLOTS))
 
     def ticks(self) -> int:
         with self._path.open("rb", buffering=0) as file:
@@ -42,11 +43,18 @@ class ChangeLog:
         if not 0 <= end - first < SLOTS:
             return None
         with self._path.open("rb", buffering=0) as file:
-            slots = [os.pread(file.fileno(), _NUMBER.size, _offset(number)) for number in range(first, end)]
-        return {int.from_bytes(slot, "little") for slot in slots} if self.ticks() // 2 - first < SLOTS else None
+            slots = [os.pread(file.fileno(), KEY_BYTES, _offset(number)) for number in range(first, end)]
+        numbers = (int.from_bytes(slot, "little") for slot in slots)
+        return (
+            {adapter_key(owner_of(each), task_id_of(each)) for each in numbers}
+            if self.ticks() // 2 - first < SLOTS
+            else None
+        )
 
     def begin(self, number: int, lora_task_id: int) -> None:
-        overwrite(self._path, {_offset(number): _NUMBER.pack(lora_task_id), 0: _NUMBER.pack(2 * number + 1)})
+        overwrite(
+            self._path, {_offset(number): lora_task_id.to_bytes(KEY_BYTES, "little"), 0: _NUMBER.pack(2 * number + 1)}
+        )
 
     def end(self, number: int) -> None:
         overwrite(self._path, {0: _NUMBER.pack(2 * number + 2)})
@@ -62,7 +70,7 @@ class ChangeLog:
 
 
 def _offset(number: int) -> int:
-    return _NUMBER.size * (1 + number % SLOTS)
+    return _NUMBER.size + KEY_BYTES * (number % SLOTS)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import json
 import re
 from dataclasses import dataclass, field, fields
 
+from lora_cache.owners import adapter_key
+
 FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
 
 
@@ -29,6 +31,12 @@ class Record:
     warnings: list[str]
     digests: dict[str, str]  # by serving dtype
     device_values: dict[str, int] = field(default_factory=dict)  # by the number of devices
+    owner: str = ""  # the tenant's name, or empty for the operator
+
+    @property
+    def key(self) -> int:
+        """The task id and the owner as one number. The store's methods take this as their `lora_task_id`."""
+        return adapter_key(self.owner, self.lora_task_id)
 
     def encode(self) -> bytes:
         line = json.dumps(vars(self)).encode()
@@ -40,12 +48,12 @@ _FIELDS = [each.name for each in fields(Record)]
 
 def decode(data: bytes, lora_task_id: int) -> Record | None:
     """Returns the record, or None if it is damaged. Fields that a later release has added are ignored."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         line, checksum = data.splitlines()
         if hashlib.sha256(line).hexdigest().encode() == checksum:
             values = json.loads(line)
             record = Record(**{name: values[name] for name in _FIELDS if name in values})
-            if record.lora_task_id == lora_task_id and FOLDER_NAME.fullmatch(record.folder):
+            if record.key == lora_task_id and FOLDER_NAME.fullmatch(record.folder):
                 return record
     return None
 

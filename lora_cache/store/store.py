@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from lora_cache.adapters.files import AdapterFiles, Stamp
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, ResourceExhaustedError
+from lora_cache.owners import OWNER_NAME, adapter_key, owner_of, task_id_of
 from lora_cache.store.change_log import NEXT_LOCK, WRITER_LOCK
 from lora_cache.store.files import TEMPORARY, make_folder, read_small_files, replace_file, sync_folder, write_file
 from lora_cache.store.record import FOLDER_NAME, Record, decode, legible_name
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 MARKER, LOCK = "lora-cache-store.json", "lora-cache-store.lock"
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-_RECORD_FILE = re.compile(r"(0|[1-9][0-9]{0,19})\.(record|deleted|record\.tmp)")
+_RECORD_FILE = re.compile(rf"(0|[1-9][0-9]{{0,19}})(?:@({OWNER_NAME.pattern}))?\.(record|deleted|record\.tmp)")
 _CHUNK_BYTES = 1 << 20
 # The server counts up from the highest id below the first of these, and can never reach the second.
 _SMALL_IDS, _UNREACHABLE_IDS = 2**32, 2**33
@@ -47,7 +48,7 @@ class Store:
         self.damaged: dict[int, str] = {}  # the ids whose records cannot be read, with their names where legible
         self.deleted_ids: set[int] = set()  # the deleted ids that a server might otherwise pick again
         self._records, self._weights = self.path / "records", self.path / "weights"
-        self._ids_by_name: dict[str, int] = {}
+        self._ids_by_name: dict[tuple[str, str], int] = {}  # by owner and name
         self._ids_with_stale_names: set[int] = set()  # their files still hold a name that another id took
         try:
             with contextlib.ExitStack() as undo:
@@ -82,7 +83,8 @@ class Store:
             undo.callback(self.remove_folder, folder.name)
             with files.weights.open("rb") as weights:
                 record = Record(
-                    lora_task_id=lora_task_id,
+                    lora_task_id=task_id_of(lora_task_id),
+                    owner=owner_of(lora_task_id),
                     **self._name_fields(lora_task_id, name),
                     pinned_in=old.pinned_in if old else "",
                     folder=folder.name,
@@ -137,9 +139,9 @@ class Store:
 
     def _commit(self, record: Record, undo: contextlib.ExitStack) -> None:
         self._rewrite_stale_names()
-        path = self._record_path(record.lora_task_id)
+        path = self._record_path(record.key)
         before = path.read_bytes() if path.exists() else None
-        with self._announced(record.lora_task_id):
+        with self._announced(record.key):
             replace_file(path, record.encode())
             undo.pop_all()  # from here on the record may survive any failure, so its folder must stay
             try:
@@ -150,7 +152,7 @@ class Store:
                 else:
                     replace_file(path, before)
                 raise
-        self._forget(record.lora_task_id)
+        self._forget(record.key)
         self._remember(record)
         self._drop_taken_names_of_damaged()
         with contextlib.suppress(OSError):
@@ -163,27 +165,29 @@ class Store:
     def _name_fields(self, lora_task_id: int, name: str) -> dict[str, Any]:
         old = self.records.get(lora_task_id)
         name = name or (old.name if old else self.damaged.get(lora_task_id, ""))
-        holder = self.records[self._ids_by_name[name]] if name in self._ids_by_name else None
+        holder = self.records.get(self._ids_by_name.get((owner_of(lora_task_id), name), -1))
         return {"name": name, "name_claim": holder.name_claim + (holder is not old) if holder else 0}
 
     def _remember(self, record: Record) -> None:
-        self.records[record.lora_task_id] = record
-        if record.name in self._ids_by_name:
-            rival = self.records[self._ids_by_name[record.name]]
+        self.records[record.key] = record
+        if (record.owner, record.name) in self._ids_by_name:
+            rival = self.records[self._ids_by_name[record.owner, record.name]]
             loser, record = sorted((record, rival), key=lambda each: (each.name_claim, each.lora_task_id))
-            self.records[loser.lora_task_id] = replace(loser, name="", name_claim=0)
-            self._ids_with_stale_names.add(loser.lora_task_id)
+            self.records[loser.key] = replace(loser, name="", name_claim=0)
+            self._ids_with_stale_names.add(loser.key)
         if record.name:
-            self._ids_by_name[record.name] = record.lora_task_id
+            self._ids_by_name[record.owner, record.name] = record.key
 
     def _forget(self, lora_task_id: int) -> None:
         self.damaged.pop(lora_task_id, None)
         self._ids_with_stale_names.discard(lora_task_id)
         if record := self.records.pop(lora_task_id, None):
-            self._ids_by_name.pop(record.name, None)
+            self._ids_by_name.pop((record.owner, record.name), None)
 
     def _drop_taken_names_of_damaged(self) -> None:
-        self.damaged = {each: "" if name in self._ids_by_name else name for each, name in self.damaged.items()}
+        self.damaged = {
+            each: "" if (owner_of(each), name) in self._ids_by_name else name for each, name in self.damaged.items()
+        }
 
     def _rewrite_stale_names(self) -> None:
         """Rewrites the records that have lost their names.
@@ -198,14 +202,15 @@ class Store:
 
     def _needless_marks(self) -> set[int]:
         """Returns the deleted ids that no server would pick again even without their `.deleted` files."""
-        highest = max((each for each in self.deleted_ids if each < _SMALL_IDS), default=0)
-        return {each for each in self.deleted_ids if not highest <= each < _UNREACHABLE_IDS}
+        highest = {owner_of(each): each for each in sorted(self.deleted_ids) if task_id_of(each) < _SMALL_IDS}
+        large = {each for each in self.deleted_ids if _SMALL_IDS <= task_id_of(each) < _UNREACHABLE_IDS}
+        return self.deleted_ids - large - {*highest.values()}
 
     def _mark_path(self, lora_task_id: int) -> Path:
-        return self._records / f"{lora_task_id}.deleted"
+        return self._records / f"{file_stem(lora_task_id)}.deleted"
 
     def _record_path(self, lora_task_id: int) -> Path:
-        return self._records / f"{lora_task_id}.record"
+        return self._records / f"{file_stem(lora_task_id)}.record"
 
     # Opening.
 
@@ -259,7 +264,7 @@ class Store:
     def _list(self) -> list[tuple[int, str]]:
         """Returns the task id and the ending of each of the store's own files in records/."""
         matches = filter(None, map(_RECORD_FILE.fullmatch, os.listdir(self._records)))
-        return [(int(found[1]), found[2]) for found in matches if int(found[1]) < 2**64]
+        return [(adapter_key(found[2] or "", int(found[1])), found[3]) for found in matches if int(found[1]) < 2**64]
 
     def _scan(self) -> tuple[list[Path], set[str]]:
         """Reads the records. Returns the temporary files and the folders of weights, which may be left by a crash."""
@@ -268,11 +273,11 @@ class Store:
         paths, temporary_files = {}, []
         for lora_task_id, ending in self._list():
             if ending == "record":
-                paths[lora_task_id] = f"{self._records}/{lora_task_id}.record"
+                paths[lora_task_id] = f"{self._records}/{file_stem(lora_task_id)}.record"
             elif ending == "deleted":
                 self.deleted_ids.add(lora_task_id)
             else:
-                temporary_files.append(self._records / f"{lora_task_id}.{ending}")
+                temporary_files.append(self._records / f"{file_stem(lora_task_id)}.{ending}")
         for lora_task_id, data in zip(paths, read_small_files([*paths.values()]), strict=True):
             self._load(lora_task_id, data)
         self._drop_taken_names_of_damaged()
@@ -290,6 +295,11 @@ class Store:
         if not self.damaged:  # a folder that no record names may belong to a damaged one
             for folder in filter(FOLDER_NAME.fullmatch, folders - {record.folder for record in self.records.values()}):
                 self.remove_folder(folder)
+
+
+def file_stem(key: int) -> str:
+    """Returns how an adapter's files in records/ begin: "7" for the operator's, and "7@acme" for a tenant's."""
+    return f"{task_id_of(key)}@{owner_of(key)}".removesuffix("@")
 
 
 @contextlib.contextmanager

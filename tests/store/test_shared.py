@@ -154,8 +154,8 @@ def test_each_change_arrives_unasked_within_the_stated_time(replica, adapters, o
     """By the count of looks, since a busy machine may stretch any time. Two looks have half of it."""
     assert 2 * replica_follower.POLL_SECONDS <= STATED_SECONDS / 2
     writer, reader, looks = replica(), replica(polls=True), []
-    catch_up = reader._admin._follower.catch_up
-    reader._admin._follower.catch_up = lambda: looks.append(catch_up())
+    catch_up = reader._admin._admin._follower.catch_up
+    reader._admin._admin._follower.catch_up = lambda: looks.append(catch_up())
 
     def after_two_looks(change):  # the first may have begun before the change ended
         change()
@@ -237,13 +237,13 @@ def test_replicas_that_lag_agree_with_one_server(replica, model, folder, adapter
                 assert answer(engine, lora_task_id) == outputs[digests.index(digest)]
         assert len(weights_folders(folder)) == len(served(alone))
         assert sorted(os.listdir(folder / "records")) == sorted(os.listdir(folder.with_name("alone") / "records"))
-    assert (folder / change_log.LOG).stat().st_size == 8 * (1 + slots)
+    assert (folder / change_log.LOG).stat().st_size == 8 + 48 * slots
 
 
 def test_following_a_change_reads_one_record_however_many_there_are(replica, folder, adapters, monkeypatch):
     writer = replica()
     writer.upload_adapter(adapters[0], lora_task_id=0)
-    record = writer._admin._writer._store.records[0]
+    record = writer._admin._admin._writer._store.records[0]
     for lora_task_id in range(10, 200):
         (folder / "records" / f"{lora_task_id}.record").write_bytes(replace(record, lora_task_id=lora_task_id).encode())
     reader, read, reads = replica(), SharedStore._read_record, []

@@ -16,7 +16,7 @@ from lora_cache.engine.model import ServedModel
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import Tier
 from lora_cache.store.record import Record
-from lora_cache.store.store import DamagedError, Store
+from lora_cache.store.store import DamagedError, Store, file_stem
 
 logger = logging.getLogger("lora_cache")
 
@@ -51,15 +51,13 @@ class StoreSync:
         logged = {lora_task_id for lora_task_id in ids if self.unapplied_pins.pop(lora_task_id, None)}
         for record in (record for tier in (Tier.DEVICE, Tier.HOST) for record in served if record.pinned_in == tier):
             try:
-                self._catalog.usable_version(lora_task_id := record.lora_task_id, now)
+                self._catalog.usable_version(lora_task_id := record.key, now)
                 if not self._catalog.get(lora_task_id, now).pinned_in:
                     self._catalog.pin(lora_task_id, Tier(record.pinned_in), now)
             except LoraCacheError as error:
-                self.unapplied_pins[record.lora_task_id] = str(error)
-                if record.lora_task_id not in logged:
-                    logger.warning(
-                        "The pin of adapter %s stays in the store, unapplied: %s", record.lora_task_id, error
-                    )
+                self.unapplied_pins[record.key] = str(error)
+                if record.key not in logged:
+                    logger.warning("The pin of adapter %s stays in the store, unapplied: %s", record.key, error)
 
     def _remove_outdated(self, lora_task_id: int, now: float) -> None:
         catalog, record = self._catalog, self._store.records.get(lora_task_id)
@@ -91,7 +89,9 @@ class StoreSync:
                 return record
             catalog.names.note_other_model(lora_task_id, record.name, record.model)
         elif (name := store.damaged.get(lora_task_id)) is not None:
-            cause = DamagedError(f"records/{lora_task_id}.record is unreadable or does not match its checksum")
+            cause = DamagedError(
+                f"records/{file_stem(lora_task_id)}.record is unreadable or does not match its checksum"
+            )
             version = self._unread_version(lora_task_id, self._models[0], None)
             version.read_error = str(unreadable(lora_task_id, name, cause))
             logger.warning("%s", version.read_error)

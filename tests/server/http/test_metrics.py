@@ -129,7 +129,7 @@ def test_scrapes_share_one_snapshot_and_do_not_wait_for_it(long_model, monkeypat
             step_ended.wait()
             return activity()
 
-        monkeypatch.setattr(handle_of(server.engine), "activity", after_a_long_step)
+        monkeypatch.setattr(type(handle_of(server.engine)), "activity", lambda _: after_a_long_step())
         try:
             page_when(server, lambda _: snapshots)
             assert [Page(server).samples for _ in range(5)] == [before] * 5 and len(snapshots) == 1
