@@ -1,6 +1,7 @@
 """Checks what callers send. The checks run in the caller's thread, before the engine sees the request."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 20
 _MAX_UINT32, _MAX_UINT64 = 2**32 - 1, 2**64 - 1
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}\N{MONGOLIAN VOWEL SEPARATOR}"
 
 _REAL_RANGES = {
     "temperature": (0, 1e6),
@@ -48,13 +50,10 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
         raise InvalidArgumentError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({sampling.max_tokens})")
     if sampling.prompt_only and (sampling.max_tokens or sampling.min_tokens):
         raise InvalidArgumentError("prompt_only generates nothing, so it cannot go with max_tokens or min_tokens")
-    if len(sampling.stop_token_ids) > vocab_size:
-        raise InvalidArgumentError(f"there are more stop_token_ids than the model's {vocab_size:,} tokens")
+    check_sampling_sizes(sampling.stop, sampling.stop_token_ids, sampling.logit_bias, vocab_size)
     stop_token_ids = check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     biased_ids = check_token_ids("logit_bias", list(sampling.logit_bias), vocab_size)
     biases = [_check_real("a logit_bias", bias, -100, 100) for bias in sampling.logit_bias.values()]
-    if len(sampling.stop) > MAX_STOP_STRINGS:
-        raise InvalidArgumentError(f"there are {len(sampling.stop)} stop strings; the limit is {MAX_STOP_STRINGS}")
     for stop in sampling.stop:
         if not 0 < len(check_text("a stop string", stop)) <= MAX_STOP_STRING_CHARACTERS:
             raise InvalidArgumentError(
@@ -62,6 +61,24 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
             )
     logit_bias = dict(zip(biased_ids, biases, strict=True))
     return replace(sampling, **numbers, stop_token_ids=stop_token_ids, logit_bias=logit_bias)
+
+
+def check_sampling_sizes(stop: Sized, stop_token_ids: Sized, logit_bias: Sized, vocab_size: int) -> None:
+    """Checks the lengths of the parameters that are lists, so that a huge one is refused before its items are read."""
+    if len(stop) > MAX_STOP_STRINGS:
+        raise InvalidArgumentError(f"there are {len(stop):,} stop strings; the limit is {MAX_STOP_STRINGS}")
+    for name, items in (("stop_token_ids", stop_token_ids), ("logit_bias entries", logit_bias)):
+        if len(items) > vocab_size:
+            raise InvalidArgumentError(f"there are more {name} than the model's {vocab_size:,} tokens")
+
+
+def is_printable(name: str) -> bool:
+    """Tells whether a name is safe to show in a log or on a page.
+
+    Unlike `str.isprintable`, it allows every script's spaces, and the joiners that Persian, Indic scripts and emoji
+    need. Controls, line breaks, marks that change the direction of text, and other invisible characters are refused.
+    """
+    return all(each.isprintable() or each in _JOINERS or unicodedata.category(each) == "Zs" for each in name)
 
 
 def check_salt(salt: object) -> str:

@@ -18,6 +18,9 @@ from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.wire import task_id, whole_number
 
 UPLOAD_CHUNK_BYTES = 1 << 20
+# During a call, a silent server is pinged after this long, and has as long again to answer. A server that is frozen or
+# lost closes no connection. Servers allow a ping every 10 seconds.
+KEEPALIVE_SECONDS = 20
 
 _ERRORS = {kind.status: kind for kind in LoraCacheError.__subclasses__()} | {LoraCacheError.status: LoraCacheError}
 
@@ -39,6 +42,10 @@ class Target:
             ("grpc.max_receive_message_length", -1),
             # Retry every second, to notice soon that a server has come up. gRPC would back off for up to two minutes.
             ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.keepalive_time_ms", KEEPALIVE_SECONDS * 1000),
+            ("grpc.keepalive_timeout_ms", KEEPALIVE_SECONDS * 1000),
+            ("grpc.http2.ping_timeout_ms", KEEPALIVE_SECONDS * 1000),
+            ("grpc.http2.max_pings_without_data", 0),  # By default, the pings would stop after the second.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_http_proxy", int(not _is_this_machine(parts[1] or parts[2]))),
         ]

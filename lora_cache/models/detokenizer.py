@@ -1,10 +1,13 @@
 """Turns generated tokens into text, one token at a time."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _MOST_CONTEXT_TOKENS = 16
+_MOST_PENDING_TOKENS = 32
+_MOST_CHARACTER_BYTES = 4
 
 
 @lru_cache(maxsize=8)
@@ -26,7 +29,7 @@ class Detokenizer:
         tails = (list(prompt[-length:]) for length in range(1, _MOST_CONTEXT_TOKENS + 1))
         self._context = next((tail for tail in tails if (text := decode(tail)) and _REPLACEMENT not in text), [])
         self._pending: list[int] = []
-        self._given_characters = 0  # of the pending tokens' text
+        self._given_characters = 0  # This many characters of the pending tokens' text have been returned.
 
     def push(self, token_id: int) -> str:
         follows_whole_text = self._context and not self._pending
@@ -45,43 +48,65 @@ class Detokenizer:
                 self._context, self._pending, self._given_characters = self._pending, [], 0
             elif len(self._pending) == 1 and not self._decode([token_id, token_id]):
                 self._pending = []  # This is a special token, which has no text in any context.
+        if len(self._pending) > _MOST_PENDING_TOKENS:
+            new += self._shorten_pending(text)
         return new
 
     def flush(self) -> str:
         """Returns the text that is left at the end. An unfinished character becomes replacement characters."""
         return self._pending_text()[self._given_characters :]
 
+    def _shorten_pending(self, text: str) -> str:
+        """Gives up a long run of stray bytes, which every token would decode again, and returns the run's text.
+
+        The last tokens stay, because they may start a character. The first ones stay too, because SentencePiece
+        replaces every byte of a run that begins badly.
+        """
+        self._pending = [token_id for token_id in self._pending if self._decode([token_id, token_id])]
+        if len(self._pending) <= _MOST_PENDING_TOKENS // 2:
+            return ""
+        del self._pending[_MOST_CHARACTER_BYTES:-_MOST_CHARACTER_BYTES]
+        unfinished = text.endswith(_REPLACEMENT)
+        settled = text[self._given_characters : len(text) - unfinished]
+        self._given_characters = len(self._pending_text()) - unfinished
+        return settled
+
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
 
 class StopStrings:
-    """Ends the text before the first stop string, and holds back any text that could be the start of one."""
+    """Ends the text before the first stop string, and holds back any text that could be the start of one.
+
+    The work is linear in the text: each character is tried once as the end of a stop string, and is given up at most
+    once as the start of one.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
+        self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self.stopped = False
 
     def push(self, new: str, *, may_stop: bool) -> str:
+        if not self._held and self._first_characters.isdisjoint(new):
+            return new
         text, searched = self._held + new, len(self._held)
-        if may_stop:
-            # Only a match that ends in the new text counts. An earlier match came while the request was not allowed to
-            # stop.
-            starts = [text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops]
-            if found := [start for start in starts if start >= 0]:
-                self._held, self.stopped = "", True
-                return text[: min(found)]
-        cut = min((_start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
+        # Only a match that ends in the new text counts. An earlier one came while the request was not allowed to stop.
+        if may_stop and any(text.endswith(self._stops, 0, end + 1) for end in range(searched, len(text))):
+            starts = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
+            self._held, self.stopped = "", True
+            return text[: min(start for start in starts if start >= 0)]
+        cut = 0
+        while cut < len(text) and not self._starts_a_stop(text[cut:]):
+            cut += 1
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
         return self._held
 
-
-def _start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    def _starts_a_stop(self, text: str) -> bool:
+        # In sorted order, the strings that continue a text come right after it.
+        index = bisect_right(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

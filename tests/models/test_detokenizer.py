@@ -50,6 +50,38 @@ def test_any_bytes_give_what_decoding_them_at_once_gives(tokens):
     assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
 
 
+@given(runs=st.lists(st.tuples(st.lists(st.integers(0, 259), max_size=3), st.integers(1, 50)), max_size=5), text=TEXTS)
+def test_long_runs_of_any_bytes_give_what_decoding_them_at_once_gives(runs, text):
+    tokenizer = TOKENIZERS["byte_level"]
+    tokens = [token for run, count in runs for token in run * count + tokenizer.encode(text).ids]
+    detokenizer = Detokenizer(tokenizer.decode, tokenizer.encode("a").ids)
+    assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize("filler", ["stray", "special"])
+def test_a_run_of_stray_bytes_is_not_decoded_again_and_again(name, filler):
+    def decode(token_ids):
+        assert len(token_ids) < 64
+        return tokenizer.decode(token_ids)
+
+    tokenizer = TOKENIZERS[name]
+    stray, special = tokenizer.encode("語").ids[-1], tokenizer.token_to_id("<s>")
+    for length in range(200, 240):
+        tokens = [stray, *[stray if filler == "stray" else special] * length, *tokenizer.encode("語🙂 a語").ids]
+        detokenizer = Detokenizer(decode, tokenizer.encode("a").ids)
+        assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
+
+
+def test_overlapping_stop_strings_cost_two_look_ups_for_a_character(monkeypatch):
+    look_ups, look_up = [], StopStrings._starts_a_stop
+    monkeypatch.setattr(StopStrings, "_starts_a_stop", lambda *both: look_ups.append(1) or look_up(*both))
+    cutter = StopStrings([stop for n in range(992, 1024) for stop in ("a" * n + "b", "a" + "b" * n)])
+    text = "".join(cutter.push(each, may_stop=True) for each in "a" * 5000 + "b")
+    assert (text, cutter.stopped) == ("a" * (5000 - 1023), True)
+    assert len(look_ups) <= 2 * 5000
+
+
 @given(pieces=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_nothing_of_a_stop_string_is_given_and_nothing_else_is_lost(pieces, stops):
     cutter, seen, given_out = StopStrings(stops), "", ""
