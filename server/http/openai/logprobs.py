@@ -55,16 +55,26 @@ def for_completion(
 ) -> dict[str, Any]:
     """Returns four parallel lists. Any `unscored_ids` come first in them, with null for their log-probabilities."""
     nulls = [None] * len(unscored_ids)
-    top_logprobs = [
-        {spelling.token(each).text: value for each, value in (likeliest | {token_id: logprob}).items()}
-        for token_id, logprob, likeliest in scores
-    ]
+    top_logprobs = [_by_text(spelling, *score) for score in scores]
     return {
         "tokens": [spelling.token(each).text for each in (*unscored_ids, *(score.token_id for score in scores))],
         "token_logprobs": [*nulls, *(score.logprob for score in scores)],
         "top_logprobs": [*nulls, *top_logprobs],
         "text_offset": offsets,
     }
+
+
+def _by_text(spelling: Spelling, token_id: int, logprob: float, likeliest: dict[int, float]) -> dict[str, float]:
+    """Returns a position's token and its alternatives, keyed by their text.
+
+    Tokens can have the same text, as `A` and `<0x41>` do. The position's own token keeps it, or else the likeliest one.
+    The others are written as `token_id:N`, which is vLLM's way to show a token by its id.
+    """
+    owners, by_text = {spelling.token(token_id).text: token_id}, {}
+    for each, value in (likeliest | {token_id: logprob}).items():
+        text = spelling.token(each).text
+        by_text[text if owners.setdefault(text, each) == each else f"token_id:{each}"] = value
+    return by_text
 
 
 def for_prompt(spelling: Spelling, scores: Sequence[ScoredToken]) -> list[dict[int, Any] | None]:

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from lora_cache import AsyncClient, Sampling
 from lora_cache.engine import handle_of
 from lora_cache.models.tokenizer import Tokenizer
+from server.http.openai.logprobs import ScoredToken, for_completion
 from server.http.openai.spelling import Spelling, offsets_in_decoded, offsets_in_text
 from tests.support.tiny import peft_prompt_logprobs
 
@@ -188,3 +189,18 @@ def test_offsets_include_the_spaces_that_a_tokenizer_trims_from_its_spans(tmp_pa
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.post_processor = processors.ByteLevel(trim_offsets=True)
     assert offsets_in_text(saved(backend, tmp_path), "one two three") == [0, 3, 7]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "keys"),
+    [(0, ["A", "B", "C", "D", "token_id:4"]), (4, ["token_id:0", "B", "C", "D", "A"]), (1, [*"ABCD", "token_id:4"])],
+)
+def test_alternatives_with_the_same_text_each_keep_their_value(tmp_path, chosen, keys):
+    pieces = ["A", "B", "C", "D", "<0x41>"]
+    backend = Backend(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    likeliest = {token_id: -1.0 - token_id for token_id in range(5)}
+    shown = for_completion(Spelling(Tokenizer(tmp_path)), [ScoredToken(chosen, likeliest[chosen], likeliest)], [0])
+    assert list(shown["top_logprobs"][0].items()) == list(zip(keys, likeliest.values(), strict=True))
+    assert shown["top_logprobs"][0][shown["tokens"][0]] == likeliest[chosen]
