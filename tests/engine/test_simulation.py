@@ -19,6 +19,7 @@ from lora_cache.engine.loop import Loop
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.scheduler import Scheduler
+from tests.support.simulator.rig import Rig
 from tests.support.simulator.simulation import Simulation
 
 SEEDS = range(100)
@@ -67,6 +68,20 @@ def leak_the_adapters_device_pin(patch):
 
 def leave_the_adapter_out_of_the_key(patch):
     patch(kv.blocks.BlockTable, "name_adapter", lambda self, digest, first_position: None)
+
+
+def leave_the_invocations_position_out_of_the_key(patch):
+    name = kv.blocks.BlockTable.name_adapter
+    patch(kv.blocks.BlockTable, "name_adapter", lambda self, digest, position: name(self, digest, position // 16 * 16))
+
+
+def name_an_activated_adapter_a_block_late(patch):
+    name = kv.blocks.BlockTable.name_adapter
+    patch(kv.blocks.BlockTable, "name_adapter", lambda self, digest, at: name(self, digest, at + 15))
+
+
+def run_a_span_across_the_invocation(patch):
+    patch(Request, "_spans", lambda self, *span: [self._span(*span)])
 
 
 def leave_the_salt_out_of_the_key(patch):
@@ -255,11 +270,13 @@ def forget_the_pin_after_a_disk_read(patch):
 FAULTS = {
     sample_before_the_last_tokens_are_known: "penalties would miss",
     feed_back_the_last_known_token: "differs from that of the request run alone|read other KV",
-    lose_the_sample_of_a_preempted_request: "was not sampled|scores are wrong",
+    lose_the_sample_of_a_preempted_request: "was not sampled|scores are wrong|hangs",
     take_a_scored_prefix_from_the_cache: "was not sampled|scores are wrong",
     ignore_the_limit_on_output_rows: "too many output rows",
     leak_the_adapters_device_pin: "device pins differ",
     leave_the_adapter_out_of_the_key: "read other KV",
+    name_an_activated_adapter_a_block_late: "read other KV",
+    run_a_span_across_the_invocation: "read other weights",
     leave_the_salt_out_of_the_key: "read other KV",
     evict_the_source_of_a_copy: "source changed",
     move_the_end_of_a_copy: "a copy's",
@@ -291,3 +308,18 @@ def test_a_planted_fault_is_caught(plant, monkeypatch):
     with pytest.raises(AssertionError, match=FAULTS[plant]):
         for seed in SEEDS:
             Simulation(seed).run()
+
+
+def test_a_key_without_the_invocations_position_is_caught(monkeypatch):
+    """Random prompts seldom share a block in which their adapter starts at different places, so these are chosen."""
+
+    def run():
+        rig = Rig()
+        rig.upload(1, invocation=(1, 2))
+        for last_token in (0, 2):
+            rig.generate([1, 2, *[0] * 13, 1, last_token], 1)
+
+    run()
+    leave_the_invocations_position_out_of_the_key(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match="read other KV"):
+        run()

@@ -12,12 +12,21 @@ from tests.support.simulator.machine import read, write
 from tests.support.simulator.threads import pause
 
 
-def describe(version, pieces):
-    """Describes an adapter whose values are decided by `version`."""
+def describe(version, pieces, invocation=()):
+    """Describes an adapter whose values are decided by `version`. With an invocation, it is an activated one."""
     layout = Layout(np.zeros((1, 4), np.int64), np.ones(1, np.float32), tuple(pieces), len(pieces))
     return AdapterDescription(
-        digest=f"{version}:{list(pieces)}", layout=layout, piece_bytes=tuple(pieces), target_modules=("q_proj",)
+        digest=f"{version}:{list(pieces)}" + "".join(map(str, invocation)),
+        layout=layout,
+        piece_bytes=tuple(pieces),
+        target_modules=("q_proj",),
+        invocation_tokens=invocation,
     )
+
+
+def invocation_of(description):
+    """Reads the invocation from the digest, which is all that is known of an adapter that is still on disk."""
+    return tuple(map(int, description.digest.partition("]")[2]))
 
 
 def cells_of(description):

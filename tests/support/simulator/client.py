@@ -5,8 +5,8 @@ import threading
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
 from lora_cache.errors import LoraCacheError
-from tests.support.simulator.adapters import cells_of
-from tests.support.simulator.machine import next_state, output_alone, score, states_of
+from tests.support.simulator.adapters import cells_of, invocation_of
+from tests.support.simulator.machine import adapter_hash, adapter_start, choose, next_state, score
 
 
 class Client:
@@ -39,7 +39,18 @@ class Client:
         """Notes the scheduler's request, and how many were accepted before it."""
         self.request, self.acceptance = request, acceptance
         self.adapter_cells = cells_of(request.version.description) if request.version else []
-        self.states = states_of(self.adapter_cells, self.salt, self.prompt_ids)
+        invocation = invocation_of(request.version.description) if request.version else ()
+        self._adapter_start = adapter_start(self.prompt_ids, invocation)
+        self.states = [hash(tuple(self.salt.encode()))]  # those that the request would have if it ran alone
+        for token_id in self.prompt_ids:
+            self._append(token_id)
+
+    def cells_at(self, position):
+        """Returns the weights that act on the token at this position."""
+        return self.adapter_cells if position >= self._adapter_start else []
+
+    def _append(self, token_id):
+        self.states.append(next_state(self.states[-1], token_id, adapter_hash(self.cells_at(len(self.states) - 1))))
 
     def read(self):
         """Takes what the loop has delivered, without waiting."""
@@ -48,18 +59,18 @@ class Client:
                 self.scores += delta.prompt_logprobs
                 for token_id in delta.token_ids:
                     self.output.append(token_id)
-                    self.states.append(next_state(self.states[-1], token_id))
+                    self._append(token_id)
                 self.ended = delta.finish_reason is not None
         except LoraCacheError as error:
             self.ended, self.error = True, error
         if self.ended and self.request:
-            alone = output_alone(self.adapter_cells, self.salt, self.prompt_ids, len(self.output))
+            alone = list(map(choose, self.states[len(self.prompt_ids) : -1]))
             assert self.output == alone, "the output differs from that of the request run alone"
         if self.ended and not self.error:
             stops = [index + 1 for index, token in enumerate(self.output) if token in self.sampling.stop_token_ids]
             assert len(self.output) == min([*stops, self.request.max_tokens]), "an answer has the wrong length"
-            scored = self.states[2 : len(self.prompt_ids) + 1] if self.sampling.prompt_logprobs else []
-            assert self.scores == list(map(score, scored)), "the prompt's scores are wrong"
+            scored = self.prompt_ids[1:] if self.sampling.prompt_logprobs else []
+            assert self.scores == list(map(score, self.states[1:], scored)), "the prompt's scores are wrong"
 
 
 _NEVER_AWAITED = threading.Event()

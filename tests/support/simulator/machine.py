@@ -1,6 +1,7 @@
 """The simulated hardware: tiers of integer cells, copies that end when told to, and a model that hashes."""
 
 from itertools import count
+from math import inf
 
 from lora_cache.step.limits import BLOCK_TOKENS
 
@@ -8,38 +9,28 @@ VOCABULARY = 4  # so small that sequences often meet
 STALE = -1
 
 
-def next_state(state, token_id):
-    """A token's KV. It depends on everything before it, starting from `first_state`."""
-    return hash((state, token_id))
+def next_state(state, token_id, adapter):
+    """A token's KV. It depends on everything before it, and on the hash of the adapter that acts on it."""
+    return hash((state, token_id, adapter))
 
 
-def first_state(adapter_cells, salt):
-    return hash((*adapter_cells, -2, *salt.encode()))
+def adapter_hash(adapter_cells):
+    return hash(tuple(adapter_cells))
 
 
-def states_of(adapter_cells, salt, token_ids):
-    states = [first_state(adapter_cells, salt)]
-    for token_id in token_ids:
-        states.append(next_state(states[-1], token_id))
-    return states
+def adapter_start(prompt_ids, invocation):
+    """The first position at which an adapter acts, found the slow way."""
+    starts = [at for at in range(len(prompt_ids)) if tuple(prompt_ids[at : at + len(invocation)]) == invocation]
+    return max(starts, default=inf) if invocation else 0
 
 
 def choose(state):
     return (state >> 20) % VOCABULARY
 
 
-def score(state):
-    """Stands for the log-probability of the token that led to this state."""
-    return float(state % 1000)
-
-
-def output_alone(adapter_cells, salt, prompt_ids, tokens):
-    """What the request gives with no cache and no neighbours."""
-    state, output = states_of(adapter_cells, salt, prompt_ids)[-1], []
-    for _ in range(tokens):
-        output.append(choose(state))
-        state = next_state(state, output[-1])
-    return output
+def score(state, token_id):
+    """Stands for the log-probability of this token after this state."""
+    return float(hash((state, token_id)) % 1000)
 
 
 class Machine:
@@ -79,16 +70,17 @@ class Machine:
         if span.adapter:
             for offset, size in zip(span.adapter.piece_offsets, span.adapter.layout.piece_values, strict=True):
                 adapter_cells += read(self.device, offset, size)
-        assert adapter_cells == client.adapter_cells, "a step read other weights than the request was accepted with"
+        for position in (span.first_position, span.end_position - 1):
+            assert adapter_cells == client.cells_at(position), "a step read other weights than the request's"
 
         width = model.block_bytes // BLOCK_TOKENS
         cells = [cell for offset in span.block_offsets for cell in read(self.device, offset, BLOCK_TOKENS * width)]
         context = [client.states[0], *cells[width - 1 : span.first_position * width : width]]
         assert context == client.states[: span.first_position + 1], "a step read other KV than the request's"
 
-        states = context[-1:]
+        states, adapter = context[-1:], adapter_hash(adapter_cells)
         for position, token_id in enumerate(span.token_ids, span.first_position):
-            states.append(state := next_state(states[-1], token_id))
+            states.append(state := next_state(states[-1], token_id, adapter))
             block, slot = divmod(position, BLOCK_TOKENS)
             write(self.device, span.block_offsets[block] + slot * width, [state] * width)
         return states[1:]

@@ -111,8 +111,8 @@ class Rig:
                 self.resume(thread)
         raise AssertionError("the change waits for a step")
 
-    def begin_upload(self, lora_task_id, pieces=(64,), *, version=None, name="", replace=False, model=0):
-        description = describe(lora_task_id if version is None else version, pieces)
+    def begin_upload(self, lora_task_id, pieces=(64,), *, version=None, name="", replace=False, model=0, invocation=()):
+        description = describe(lora_task_id if version is None else version, pieces, invocation)
         return self.admin.upload(self.models[model], description, lora_task_id, name, replace)
 
     def upload(self, *args, **options):

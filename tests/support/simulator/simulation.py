@@ -15,6 +15,8 @@ from tests.support.simulator.store import MemoryStore
 
 EVENTS = 400
 TASK_IDS = range(6)
+# Each id's invocation. A prompt has the short one near its end, and the long one anywhere or not at all.
+INVOCATIONS = ((), (), (), (), (1, 2), (3, 0, 1))
 # Each model's block. Sizes that do not divide each other leave holes that fit neither.
 MODELS = ((BLOCK,), (BLOCK,), (BLOCK, 48), (48, 16), (BLOCK, BLOCK, 64))
 ROW_BYTES = (4, 12, 20, 32, 44)
@@ -143,6 +145,7 @@ class Simulation:
             pieces,
             model=self.model_for(lora_task_id),
             version=random.randrange(2),
+            invocation=INVOCATIONS[lora_task_id],
             name=random.choice(("", "", "a", "b")),
             replace=random.random() < 0.8,
         )

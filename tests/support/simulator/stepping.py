@@ -7,7 +7,7 @@ from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.step.plan import LAST_SAMPLE, Output
 from lora_cache.step.result import Choice, StepResult
 from tests.support.simulator import invariants
-from tests.support.simulator.machine import Machine, choose, next_state, score
+from tests.support.simulator.machine import Machine, choose, score
 
 IDLE_SECONDS = 0.01  # how long a turn takes when it computes nothing
 
@@ -135,8 +135,8 @@ class MachineStep:
             else:
                 positions = range(span.end_position - span.output_rows + 1, span.end_position + 1)
                 token_ids = [sampling_state.prompt_token(position).token_id for position in positions]
-                scores = map(score, map(next_state, states, token_ids))
-                outputs.scored[request_id] = list(map(Choice, token_ids, scores))
+                scores = map(score, states, token_ids)
+                outputs.scored.setdefault(request_id, []).extend(map(Choice, token_ids, scores))
 
     def result(self):
         self._rig.now += self._seconds
