@@ -15,7 +15,17 @@ from lora_cache.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from lora_cache.messages import Adapter, Bottleneck, CacheStats, Completion, FinishReason, Sampling, Tier, Usage
+from lora_cache.messages import (
+    Adapter,
+    Bottleneck,
+    CacheStats,
+    Classification,
+    Completion,
+    FinishReason,
+    Sampling,
+    Tier,
+    Usage,
+)
 from lora_cache.security import Tls
 
 if TYPE_CHECKING:
@@ -29,6 +39,7 @@ __all__ = [
     "AsyncClient",
     "Bottleneck",
     "CacheStats",
+    "Classification",
     "Client",
     "Completion",
     "DeadlineExceededError",

@@ -97,6 +97,16 @@ class Completion:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Classification:
+    """What a classifier or a reward model says of a prompt. Each list has an entry for every label."""
+
+    logits: list[float]
+    probabilities: list[float]  # the softmax of the logits, or the sigmoid if there is only one
+    usage: Usage
+    adapter_digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Adapter:
     lora_task_id: int
     name: str

@@ -12,6 +12,7 @@ from lora_cache.messages import (
     AdapterUsage,
     Bottleneck,
     CacheStats,
+    Classification,
     Completion,
     EntryStats,
     Eviction,
@@ -95,6 +96,12 @@ def encode_request(
     return request
 
 
+def encode_classify_request(prompt: Prompt, lora_task_id: int, model: str, cache_salt: str) -> pb.ClassifyRequest:
+    # A ClassifyRequest is a GenerateRequest without its sampling, so the same bytes stand for both.
+    request = encode_request(prompt, lora_task_id, None, model, cache_salt)
+    return pb.ClassifyRequest.FromString(request.SerializeToString())
+
+
 def check_message_size(size_bytes: int) -> int:
     if size_bytes > MAX_REQUEST_BYTES:
         raise InvalidArgumentError(f"the request takes {size_bytes:,} bytes, over {MAX_REQUEST_BYTES:,}")
@@ -115,7 +122,7 @@ def _encode_prompt(prompt: Any) -> pb.GenerateRequest:
     return pb.GenerateRequest(chat=pb.Chat(messages=[pb.Chat.Message(**item) for item in items]))
 
 
-def decode_prompt(request: pb.GenerateRequest) -> Prompt:
+def decode_prompt(request: pb.GenerateRequest | pb.ClassifyRequest) -> Prompt:
     match request.WhichOneof("input"):
         case "prompt":
             return request.prompt
@@ -153,14 +160,12 @@ def encode_completion(completion: Completion) -> pb.GenerateResponse:
     if completion.finish_reason:
         response.finish_reason = _REASONS[completion.finish_reason]
     if usage := completion.usage:
-        response.usage.CopyFrom(pb.Usage(**vars(usage) | {"adapter_found_in": encode_tier(usage.adapter_found_in)}))
+        response.usage.CopyFrom(_encode_usage(usage))
     return response
 
 
 def decode_completion(response: pb.GenerateResponse) -> Completion:
-    usage = None
-    if response.HasField("usage"):
-        usage = _decode(Usage, response.usage, adapter_found_in=decode_tier(response.usage.adapter_found_in))
+    usage = _decode_usage(response.usage) if response.HasField("usage") else None
     return Completion(
         text=response.text,
         token_ids=response.token_ids[:],
@@ -172,6 +177,24 @@ def decode_completion(response: pb.GenerateResponse) -> Completion:
         prompt_logprobs=response.prompt_logprobs[:],
         prompt_top_logprobs=_decode_likeliest(response.prompt_top_logprobs[:]),
     )
+
+
+def encode_classification(result: Classification) -> pb.ClassifyResponse:
+    converted: dict[str, Any] = {"usage": _encode_usage(result.usage)}
+    return pb.ClassifyResponse(**vars(result) | converted)
+
+
+def decode_classification(response: pb.ClassifyResponse) -> Classification:
+    lists = {"logits": response.logits[:], "probabilities": response.probabilities[:]}
+    return _decode(Classification, response, usage=_decode_usage(response.usage), **lists)
+
+
+def _encode_usage(usage: Usage) -> pb.Usage:
+    return pb.Usage(**vars(usage) | {"adapter_found_in": encode_tier(usage.adapter_found_in)})
+
+
+def _decode_usage(message: pb.Usage) -> Usage:
+    return _decode(Usage, message, adapter_found_in=decode_tier(message.adapter_found_in))
 
 
 def _decode_likeliest(positions: list[pb.TopLogprobs]) -> list[dict[int, float]]:

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from lora_cache.errors import LoraCacheError
-from server.commands import adapters, bench, check, demo, generate, plan, serve, stats, usage
+from server.commands import adapters, bench, check, classify, demo, generate, plan, serve, stats, usage
 from server.terminal import print_error
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(plan.plan)
 app.command()(generate.generate)
+app.command()(classify.classify)
 app.command()(stats.stats)
 app.command()(usage.usage)
 app.command()(bench.bench)

@@ -13,7 +13,17 @@ from lora_cache.adapters.sources import AdapterSource
 from lora_cache.client.blocking import Client
 from lora_cache.client.common import Listing, Target, join, pin_request
 from lora_cache.errors import RequestCancelledError
-from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
+from lora_cache.messages import (
+    Adapter,
+    CacheStats,
+    Classification,
+    Completion,
+    Prompt,
+    Sampling,
+    TenantUsage,
+    Tier,
+    deadline_seconds,
+)
 from lora_cache.security import Tls
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
@@ -121,6 +131,12 @@ class AsyncClient:
         async with aclosing(generation.__aiter__()) as deltas:
             async for delta in deltas:
                 yield delta
+
+    async def classify(
+        self, prompt: Prompt, *, lora_task_id: int, model: str = "", cache_salt: str = "", timeout: float | None = None
+    ) -> Classification:
+        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt)
+        return wire.decode_classification(await self._call(self._stub.Classify, request, deadline_seconds(timeout)))
 
     async def upload_adapter(
         self,

@@ -9,7 +9,17 @@ from lora_cache import wire
 from lora_cache.adapters.sources import AdapterSource
 from lora_cache.client.common import Listing, Target, join, open_upload, pin_request
 from lora_cache.errors import RequestCancelledError
-from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
+from lora_cache.messages import (
+    Adapter,
+    CacheStats,
+    Classification,
+    Completion,
+    Prompt,
+    Sampling,
+    TenantUsage,
+    Tier,
+    deadline_seconds,
+)
 from lora_cache.security import Tls
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
@@ -93,6 +103,13 @@ class Client:
         yield from self.submit(
             prompt, lora_task_id=lora_task_id, sampling=sampling, model=model, cache_salt=cache_salt, timeout=timeout
         )
+
+    def classify(
+        self, prompt: Prompt, *, lora_task_id: int, model: str = "", cache_salt: str = "", timeout: float | None = None
+    ) -> Classification:
+        """Returns what a classifier or a reward model says of the prompt."""
+        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt)
+        return wire.decode_classification(self._call(self._stub.Classify, request, deadline_seconds(timeout)))
 
     def upload_adapter(
         self,

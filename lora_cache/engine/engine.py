@@ -24,7 +24,7 @@ from lora_cache.engine.model import ServedModel
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.executor.start import start_executor
 from lora_cache.memory_plan import check_available, describe, plan_memory
-from lora_cache.messages import Adapter, CacheStats, Completion, Prompt, Sampling, TenantUsage, Tier
+from lora_cache.messages import Adapter, CacheStats, Classification, Completion, Prompt, Sampling, TenantUsage, Tier
 from lora_cache.models.checkpoint import Checkpoint, model_names
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.settings import Settings
@@ -132,6 +132,12 @@ class Engine:
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """Yields the answer as it comes. The request starts at the first read; leaving the loop cancels it."""
         yield from self.submit(prompt, **options)
+
+    def classify(
+        self, prompt: Prompt, *, lora_task_id: int, model: str = "", cache_salt: str = "", timeout: float | None = None
+    ) -> Classification:
+        """Returns what a classifier or a reward model says of the prompt."""
+        return self._handle.submit_classification(prompt, lora_task_id, model, cache_salt, timeout).classification()
 
     def upload_adapter(
         self,

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from lora_cache.engine.outputs.classification import classification_of
 from lora_cache.errors import LoraCacheError
-from lora_cache.messages import Completion, FinishReason, Usage
+from lora_cache.messages import Classification, Completion, FinishReason, Usage
 from lora_cache.step.result import Choice
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Generation:
         self.request_id = request_id
         self.model = model
         self.prompt_ids = prompt_ids
+        self.label_logits: list[float] = []  # A classifier's answer is put here before the request ends.
         self._cancel = cancel
         self._lock = threading.Lock()
         self._unread: _Unread | None = None
@@ -114,6 +116,15 @@ class Generation:
             return await self._read_async(whole=True)
         finally:
             self.cancel()
+
+    def classification(self) -> Classification:
+        """Waits for the answer to a request that `submit_classification` started."""
+        ended = self.result()
+        return classification_of(self.label_logits, ended)
+
+    async def classification_async(self) -> Classification:
+        ended = await self.result_async()
+        return classification_of(self.label_logits, ended)
 
     def cancel(self) -> None:
         """Frees all that the request holds. Does nothing once it has ended."""

@@ -18,6 +18,8 @@ from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
+from lora_cache.engine.outputs.classification import drop_padding
+from lora_cache.engine.outputs.stops import special_tokens_in
 from lora_cache.engine.prompts import prompt_token_ids
 from lora_cache.engine.timings import Activity, Timings
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
@@ -126,11 +128,27 @@ class EngineHandle:
             sampling=sampling,
             max_tokens=1 if sampling.prompt_only else min(max_tokens, longest - len(prompt_ids)),
             ending_ids=ending_ids,
+            special_stops=special_tokens_in(sampling.stop, served.tokenizer),
             arrived_at=now,
             deadline=None if timeout is None else now + timeout,
             decode=served.tokenizer.decode,
             generation=Generation(request_id, served, prompt_ids, cancel=lambda: self._loop.cancel(request_id)),
         )
+
+    def submit_classification(
+        self,
+        prompt: Prompt,
+        lora_task_id: int | None,
+        model: str = "",
+        cache_salt: str = "",
+        timeout: float | None = None,
+    ) -> Generation:
+        """Starts a request for a classifier. The generation's `classification` gives the answer."""
+        job = self.make_job(prompt, lora_task_id, Sampling(prompt_only=True), model, cache_salt, timeout)
+        job.classifies = True
+        drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id)
+        self._loop.submit(job)
+        return job.generation
 
     def submit_with_adapter(
         self,

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from lora_cache.catalog.usage import Counts
 from lora_cache.engine.generation import Generation, Piece
+from lora_cache.engine.outputs.classification import check_use
+from lora_cache.engine.outputs.stops import Stops
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import FinishReason, Sampling, Usage
-from lora_cache.models.detokenizer import Detokenizer, StopStrings
+from lora_cache.models.detokenizer import Detokenizer
 from lora_cache.sampling.state import SamplingState
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.tenant import Tenant
@@ -34,6 +36,8 @@ class Job:
     tenant: Tenant | None = None
     adapter_name: str = ""  # as it was when the request came
     call_id: str = ""  # the request id that a front has returned to its client
+    special_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in its stop strings
+    classifies: bool = False
     scheduled: Request = field(init=False)  # set when the scheduler accepts it
     brought_weights: bool = False  # it came with its adapter, so it must not run on any other
     started: bool = False
@@ -41,12 +45,12 @@ class Job:
     prompt_scores: list[Choice] = field(default_factory=list)  # kept until the first piece of the answer
     sampling_state: SamplingState = field(init=False)
     _detokenizer: Detokenizer = field(init=False)
-    _stops: StopStrings = field(init=False)
+    _stops: Stops = field(init=False)
 
     def __post_init__(self) -> None:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
         self._detokenizer = Detokenizer(self.decode, self.prompt_ids)
-        self._stops = StopStrings(self.sampling.stop)
+        self._stops = Stops(self.sampling.stop, self.special_stops)
 
     @property
     def tenant_name(self) -> str:
@@ -73,11 +77,21 @@ class Job:
         if ended or full:
             text += self._detokenizer.flush()
         if self.sampling.stop:
-            text = self._stops.push(text, may_stop=count >= self.sampling.min_tokens)
+            text = self._stops.push(token_id, text, may_stop=count >= self.sampling.min_tokens)
         if not (ended or full or self._stops.stopped):
             return Piece(digest, choice, text, scores, None, None)
         reason = FinishReason.STOP if ended or self._stops.stopped else FinishReason.LENGTH
         return Piece(digest, choice, text + self._stops.flush(), scores, reason, self._usage())
+
+    def check_adapter(self) -> None:
+        """Raises unless the adapter that the scheduler has given it can answer this kind of request."""
+        version = self.scheduled.version
+        check_use(self.lora_task_id, version.description.labels if version else 0, classifies=self.classifies)
+
+    def classified(self, logits: list[float]) -> Piece:
+        """Takes a classifier's logits, and returns the piece that ends the request."""
+        self.generation.label_logits = logits
+        return Piece(self.scheduled.adapter_digest, None, "", None, FinishReason.STOP, self._usage())
 
     def _usage(self) -> Usage:
         return Usage(

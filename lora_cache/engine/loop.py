@@ -236,6 +236,9 @@ class Loop:
         for request_id, choices in result.scored.items():
             if job := self._jobs.get(request_id):
                 job.prompt_scores += choices
+        for request_id, logits in result.pooled.items():
+            if job := self._jobs.get(request_id):
+                self._deliver(job, job.classified(logits), now)
         for request_id, choices in result.sampled.items():
             for choice in choices:
                 if job := self._jobs.get(request_id):
@@ -302,6 +305,11 @@ class Loop:
         except LoraCacheError as refusal:
             del self._jobs[job.request_id]
             self._answer(job, refusal)
+            return
+        try:
+            job.check_adapter()
+        except LoraCacheError as refusal:
+            self.fail(job.request_id, refusal)
 
     def _expire(self, now: float) -> None:
         for job in [job for job in self._jobs.values() if job.deadline is not None and job.deadline <= now]:

@@ -7,9 +7,10 @@ from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription, Layout
 from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_adapter
 from lora_cache.adapters.shards import values_by_devices
+from lora_cache.engine.outputs.classification import read_pad_token_id
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
-from lora_cache.models.checkpoint import Checkpoint
+from lora_cache.models.checkpoint import CONFIG, Checkpoint
 from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
@@ -24,6 +25,7 @@ class ServedModel(ScheduledModel):
         super().__init__(index, checkpoint.name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)
         self.checkpoint = checkpoint
         self.dtype = memory.dtype
+        self.pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
         self.tokenizer = Tokenizer(checkpoint.folder)
         self.stats = ModelStats(
             name=checkpoint.name,

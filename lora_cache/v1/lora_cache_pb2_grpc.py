@@ -53,6 +53,11 @@ class LoraCacheStub(object):
                 request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/lora_cache.v1.LoraCache/Classify',
+                request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.UploadAdapter = channel.stream_unary(
                 '/lora_cache.v1.LoraCache/UploadAdapter',
                 request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.UploadAdapterRequest.SerializeToString,
@@ -110,6 +115,13 @@ class LoraCacheServicer(object):
 
     def GenerateStream(self, request, context):
         """Each message carries what is new; the last one carries finish_reason and usage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Runs a classifier or a reward model: an adapter that was trained with task_type SEQ_CLS.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +185,11 @@ def add_LoraCacheServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GenerateRequest.FromString,
                     response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.ClassifyRequest.FromString,
+                    response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.ClassifyResponse.SerializeToString,
             ),
             'UploadAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadAdapter,
@@ -273,6 +290,33 @@ class LoraCache(object):
             '/lora_cache.v1.LoraCache/GenerateStream',
             lora__cache_dot_v1_dot_lora__cache__pb2.GenerateRequest.SerializeToString,
             lora__cache_dot_v1_dot_lora__cache__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lora_cache.v1.LoraCache/Classify',
+            lora__cache_dot_v1_dot_lora__cache__pb2.ClassifyRequest.SerializeToString,
+            lora__cache_dot_v1_dot_lora__cache__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class LoraCacheStub:
     Generate: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GenerateRequest, _lora_cache_pb2.GenerateResponse]
     GenerateStream: _grpc.UnaryStreamMultiCallable[_lora_cache_pb2.GenerateRequest, _lora_cache_pb2.GenerateResponse]
     """Each message carries what is new; the last one carries finish_reason and usage."""
+    Classify: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.ClassifyRequest, _lora_cache_pb2.ClassifyResponse]
+    """Runs a classifier or a reward model: an adapter that was trained with task_type SEQ_CLS."""
     UploadAdapter: _grpc.StreamUnaryMultiCallable[_lora_cache_pb2.UploadAdapterRequest, _lora_cache_pb2.Adapter]
     """Send a header, and then the bytes of a safetensors file in order. An upload that fails changes nothing."""
     GetAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetAdapterRequest, _lora_cache_pb2.Adapter]
@@ -74,6 +76,8 @@ class LoraCacheAsyncStub(LoraCacheStub):
     Generate: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GenerateRequest, _lora_cache_pb2.GenerateResponse]  # type: ignore[assignment]
     GenerateStream: _aio.UnaryStreamMultiCallable[_lora_cache_pb2.GenerateRequest, _lora_cache_pb2.GenerateResponse]  # type: ignore[assignment]
     """Each message carries what is new; the last one carries finish_reason and usage."""
+    Classify: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.ClassifyRequest, _lora_cache_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Runs a classifier or a reward model: an adapter that was trained with task_type SEQ_CLS."""
     UploadAdapter: _aio.StreamUnaryMultiCallable[_lora_cache_pb2.UploadAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
     """Send a header, and then the bytes of a safetensors file in order. An upload that fails changes nothing."""
     GetAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
@@ -112,6 +116,14 @@ class LoraCacheServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_lora_cache_pb2.GenerateResponse], _abc.AsyncIterator[_lora_cache_pb2.GenerateResponse]]:
         """Each message carries what is new; the last one carries finish_reason and usage."""
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _lora_cache_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lora_cache_pb2.ClassifyResponse, _abc.Awaitable[_lora_cache_pb2.ClassifyResponse]]:
+        """Runs a classifier or a reward model: an adapter that was trained with task_type SEQ_CLS."""
 
     @_abc_1.abstractmethod
     def UploadAdapter(

@@ -31,8 +31,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Send a prompt, and print the answer as it comes."""
-    text = _read_standard_input() if prompt == "-" else prompt
-    request: Prompt = [{"role": "user", "content": text}] if chat else text
+    request = read_prompt(prompt, chat=chat)
     sampling = Sampling(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or ()
     )
@@ -45,6 +44,11 @@ def generate(
         for delta in generation:
             print(printable(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
         print()
+
+
+def read_prompt(argument: str, *, chat: bool) -> Prompt:
+    text = _read_standard_input() if argument == "-" else argument
+    return [{"role": "user", "content": text}] if chat else text
 
 
 def _read_standard_input() -> str:

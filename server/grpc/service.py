@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from lora_cache import wire
+from lora_cache.engine import handle_of
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.context import ServerContext
@@ -39,6 +40,18 @@ class LoraCacheService:
                     await call.write(wire.encode_completion(delta))
             finally:
                 generation.cancel()
+
+    @rpc
+    async def Classify(self, request: pb.ClassifyRequest, call: Call) -> pb.ClassifyResponse:
+        with self._context.call(authorization(call)) as engine:
+            task_id = request.lora_task_id if request.HasField("lora_task_id") else None
+
+            def submit() -> "Generation":
+                prompt = wire.decode_prompt(request)
+                return handle_of(engine).submit_classification(prompt, task_id, request.model, request.cache_salt)
+
+            generation = await self._context.submit(submit, wire.check_message_size(request.ByteSize()), task_id)
+            return wire.encode_classification(await generation.classification_async())
 
     async def _submit(self, engine: "Engine", request: pb.GenerateRequest) -> "Generation":
         task_id = request.lora_task_id if request.HasField("lora_task_id") else None

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from server.context import ServerContext
 from server.http.adapters import AdapterRoutes
+from server.http.classification import ClassifierRoutes
 from server.http.openai.routes import OpenAiRoutes
 from server.http.replies import BadRequestError, error_reply
 from server.http.status import StatusRoutes, page_routes
@@ -31,6 +32,7 @@ def build_app(context: ServerContext) -> Router:
         route("POST", "/v1/chat/completions", openai.chat),
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
+        route("POST", "/classify", ClassifierRoutes(context).classify),
         route("POST", "/tokenize", tokenizer.tokenize),
         route("POST", "/detokenize", tokenizer.detokenize),
         route("GET", "/v1/adapters", adapters.list),

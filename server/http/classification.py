@@ -1,0 +1,133 @@
+"""The route /classify, with the requests and replies that vLLM gives it. A reply also has the logits."""
+
+import asyncio
+import functools
+import secrets
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from pydantic import field_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from lora_cache.engine import handle_of
+from lora_cache.messages import Classification, Prompt
+from server.context import ServerContext
+from server.http.body import parse_json, read_body
+from server.http.names import find_task_id, is_base_model
+from server.http.openai.messages import ChatPrompt
+from server.http.parameters import NeutralValues, Parameters, StringOrArray
+from server.http.replies import BadRequestError, json_reply
+
+if TYPE_CHECKING:
+    from lora_cache.engine.generation import Generation
+
+MAX_INPUTS = 256
+# A larger body is validated in a thread, so that it holds up no stream on the event loop.
+_INLINE_BODY_BYTES = 64 << 10
+
+
+class _ClassifyRequest(Parameters):
+    model: str
+    use_activation: bool = True  # Without it, `probs` holds the logits.
+    cache_salt: str = ""
+    # These two are the caller's own labels, which ask nothing of a server.
+    user: str = ""
+    request_id: str = ""
+
+    def neutral_values(self) -> NeutralValues:
+        return {"priority": (0,)}
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+
+class _ClassifyTextRequest(_ClassifyRequest):
+    input: StringOrArray[Any]
+
+    def neutral_values(self) -> NeutralValues:
+        return {**super().neutral_values(), "add_special_tokens": (True,)}
+
+    @field_validator("input")
+    @classmethod
+    def _as_list_of_prompts(cls, given: str | list[Any]) -> list[Any]:
+        prompts = given if given and isinstance(given, list) and isinstance(given[0], str | list) else [given]
+        if len(prompts) > MAX_INPUTS:
+            raise BadRequestError(f"there are {len(prompts):,} inputs; the limit is {MAX_INPUTS}", "input")
+        if any(not isinstance(each, str | list) or (each and isinstance(each[0], dict)) for each in prompts):
+            raise BadRequestError("input must be a string, token ids, or an array of either", "input")
+        return prompts
+
+    def prompts(self) -> list[Prompt]:
+        return list(self.input)
+
+
+class _ClassifyChatRequest(_ClassifyRequest, ChatPrompt):
+    def neutral_values(self) -> NeutralValues:
+        return {**super().neutral_values(), **ChatPrompt.neutral_values(self)}
+
+    def prompts(self) -> list[Prompt]:
+        return [self.chat()]
+
+
+class ClassifierRoutes:
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+
+    async def classify(self, request: Request) -> Response:
+        content, engine = await read_body(request), self._context.engine
+        body = _parse(content) if len(content) <= _INLINE_BODY_BYTES else await asyncio.to_thread(_parse, content)
+        task_id = None if is_base_model(engine, body.model) else await find_task_id(engine, body.model)
+        with ExitStack() as under_way:  # No request outlives this block, whether one fails or the client leaves.
+            generations = []
+            for prompt in body.prompts():
+                submit = functools.partial(
+                    handle_of(engine).submit_classification, prompt, task_id, cache_salt=body.cache_salt
+                )
+                generations.append(await self._context.submit(submit, len(content), task_id))
+                under_way.callback(generations[-1].cancel)
+            under_way.callback(asyncio.create_task(_cancel_at_disconnect(request, generations)).cancel)
+            results = [await each.classification_async() for each in generations]
+        return json_reply(_reply(body, results))
+
+
+def _parse(content: bytearray) -> _ClassifyRequest:
+    values = parse_json(content)
+    is_chat = isinstance(values, dict) and values.get("messages") is not None
+    return (_ClassifyChatRequest if is_chat else _ClassifyTextRequest).parse(values)
+
+
+async def _cancel_at_disconnect(request: Request, generations: list["Generation"]) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    for generation in generations:
+        generation.cancel()
+
+
+def _reply(body: _ClassifyRequest, results: list[Classification]) -> dict[str, Any]:
+    """Describes the results. PEFT saves no names for the labels, so they get those that transformers makes up."""
+    data = [
+        {
+            "index": index,
+            "label": f"LABEL_{result.logits.index(max(result.logits))}",
+            "probs": result.probabilities if body.use_activation else result.logits,
+            "logits": result.logits,
+            "num_classes": len(result.logits),
+        }
+        for index, result in enumerate(results)
+    ]
+    tokens = sum(result.usage.prompt_tokens for result in results)
+    return {
+        "id": f"classify-{secrets.token_hex(12)}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": body.model,
+        "data": data,
+        "usage": {
+            "prompt_tokens": tokens,
+            "completion_tokens": 0,
+            "total_tokens": tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(result.usage.cached_prompt_tokens for result in results)},
+        },
+    }
