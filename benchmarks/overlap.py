@@ -51,7 +51,9 @@ class StandInExecutor:
         self.tiers = RamTiers(memory.device_cache_bytes, memory.host_cache_bytes)
         self.step_seconds = step_seconds
         self.step_ends: list[float] = []
-        self._tiler = Tiler(spec, limits, LaunchSettings(), H100_PROCESSORS, decode_tokens=4, prefill_tokens=32)
+        self._tiler = Tiler(
+            spec, limits, LaunchSettings(), H100_PROCESSORS, decode_tokens=4, prefill_tokens=32, value_bytes=2
+        )
         self._vocab_size, self._random = spec.vocab_size, np.random.default_rng(0)
         self._last_step: LaunchedStep | None = None
 

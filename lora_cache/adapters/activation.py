@@ -38,6 +38,11 @@ def _why_not_activated(description: AdapterDescription, config: Fields, spec: Mo
         return "so is use_dora, and PEFT does not define the two together; train it with one of them"
     if description.layout.modules[spec.target_index[spec.embedding.path], RANK]:
         return "the adapter targets the embedding, which PEFT cannot activate; train it without that target"
+    if description.saved_modules or description.vocab_size:
+        return (
+            "the adapter has saved modules or a resized vocabulary, which would act before the invocation too; "
+            "train its LoRA alone"
+        )
     return None
 
 

@@ -1,6 +1,7 @@
 """Reads the fields of adapter_config.json that decide an adapter's output, and refuses the unsupported ones."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -12,11 +13,14 @@ from lora_cache.models.json_file import Fields, parse_object, quoted
 CONFIG_FILE = "adapter_config.json"
 MAX_CONFIG_BYTES = 1 << 20
 MAX_RANK = 8192
+# The tables below have every field that PEFT has had, up to this version.
+NEWEST_KNOWN_PEFT = (0, 22, 0)
 MERGE_INSTEAD = "merge the adapter into the base model (merge_and_unload) and serve that"
 
 READ_FIELDS = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "lora_bias"),
     *("ensure_weight_tying", "init_lora_weights", "peft_type", "task_type", "base_model_name_or_path"),
+    *("modules_to_save", "trainable_token_indices"),
     "alora_invocation_tokens",
 }
 HARMLESS_FIELDS = {
@@ -28,8 +32,6 @@ HARMLESS_FIELDS = {
     *("qalora_group_size", "megatron_core", "auto_mapping", "revision", "peft_version"),
 }
 REFUSED_FIELDS = {
-    "modules_to_save": f"replaces whole modules; {MERGE_INSTEAD}",
-    "trainable_token_indices": f"replaces rows of the embedding; {MERGE_INSTEAD}",
     "use_bdlora": f"makes the matrices block-diagonal; {MERGE_INSTEAD}",
     "use_qalora": "pools the inputs of a quantised model; train a plain LoRA",
     "kasa_config": f"alters the base weights; {MERGE_INSTEAD}",
@@ -65,6 +67,11 @@ class PeftConfig:
         self._fields = fields
         self.use_dora, self.lora_bias = fields.flag("use_dora"), fields.flag("lora_bias")
         self.ensure_weight_tying = fields.flag("ensure_weight_tying")
+        self.task_type = fields.get("task_type")
+        names = fields.get("modules_to_save") or []
+        if not isinstance(names, list) or not all(name and isinstance(name, str) for name in names):
+            raise fields.wrong("modules_to_save", "a list of module names")
+        self.modules_to_save: tuple[str, ...] = tuple(names)
         if self.use_dora and self.lora_bias:
             raise InvalidArgumentError(f"{CONFIG_FILE} sets both use_dora and lora_bias, which PEFT does not define")
 
@@ -80,18 +87,46 @@ class PeftConfig:
         matched_alphas = match_patterns(alpha_patterns, paths, alpha, alphas.what)
         return [Scaling(r, a / r**exponent) for r, a in zip(matched_ranks, matched_alphas, strict=True)]
 
-    def warnings(self, model_name: str) -> list[str]:
-        """Returns warnings about the task type and the base model's name.
+    def trainable_tokens(self, path: str, *, is_embedding: bool) -> list[int]:
+        """Returns the tokens whose rows of this module were trained. A plain list of them means the embedding's."""
+        given = self._fields.get("trainable_token_indices") or []
+        lists = given if isinstance(given, dict) else {path: given}
+        for tokens in lists.values():
+            if not isinstance(tokens, list) or not all(type(token) is int and token >= 0 for token in tokens):
+                raise self._fields.wrong("trainable_token_indices", "a list of token ids, or one for each module")
+        if not is_embedding and lists is not given:
+            return []
+        return next((tokens for name, tokens in lists.items() if path.endswith(name)), [])
+
+    def warnings(self, model_name: str, *, is_classifier: bool) -> list[str]:
+        """Returns warnings about unknown fields, the task type and the base model's name.
 
         Good adapters often have these fields wrong, so they are no reason to refuse one.
         """
         found = []
-        if (task := self._fields.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
+        if unknown := [name for name in _set_fields(self._fields) if name not in REFUSED_FIELDS]:
+            found.append(f"{CONFIG_FILE} has fields that are not PEFT's, which PEFT ignores too: {quoted(unknown)}")
+        if (task := self._fields.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM" and not is_classifier:
             found.append(f"task_type is {quoted(task)}, not CAUSAL_LM")
         base = self._fields.get("base_model_name_or_path")
         if base and PurePath(str(base)).name.lower() != PurePath(model_name).name.lower():
             found.append(f"base_model_name_or_path is {quoted(base)}, but the model is {quoted(model_name)}")
         return found
+
+
+def _set_fields(fields: Fields) -> list[str]:
+    """Returns the fields that are set, except those that are read or harmless."""
+    return [
+        name
+        for name, value in fields.values.items()
+        if not (value is None or value is False or value in ("", [], {}) or name in READ_FIELDS | HARMLESS_FIELDS)
+    ]
+
+
+def _knows_peft_version(fields: Fields) -> bool:
+    """Says whether a known version of PEFT wrote the config. Any unknown field is then a trainer's own note."""
+    version = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(fields.get("peft_version")))
+    return version is not None and tuple(map(int, version.groups())) <= NEWEST_KNOWN_PEFT
 
 
 def _refuse_unsupported(fields: Fields) -> None:
@@ -101,15 +136,15 @@ def _refuse_unsupported(fields: Fields) -> None:
         raise InvalidArgumentError(
             f"peft_type {quoted(kind)} is not supported, only LORA; if PEFT can, {MERGE_INSTEAD}"
         )
-    for name, value in fields.values.items():
-        if value is None or value is False or value in ("", [], {}) or name in READ_FIELDS or name in HARMLESS_FIELDS:
-            continue
+    for name in _set_fields(fields):
+        value = fields.values[name]
         if name in REFUSED_FIELDS:
             raise InvalidArgumentError(f"{name} ({quoted(value)}) is not supported: it {REFUSED_FIELDS[name]}")
-        raise InvalidArgumentError(
-            f"{CONFIG_FILE} sets the unknown field {quoted(name)} to {quoted(value)}; "
-            "remove it if it does not change the adapter's output"
-        )
+        if not _knows_peft_version(fields):
+            raise InvalidArgumentError(
+                f"{CONFIG_FILE} sets the unknown field {quoted(name)} to {quoted(value)}; "
+                "remove it if it does not change the adapter's output"
+            )
     init = fields.get("init_lora_weights", True)
     if isinstance(init, bool) or str(init).lower() in PLAIN_INITS:
         return

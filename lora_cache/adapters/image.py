@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_cache.adapters.layout import ROW_OFFSET, Layout
-from lora_cache.adapters.weights import ModuleWeights, dora_gain, floats
+from lora_cache.adapters.weights import AdapterWeights, ModuleWeights, dora_gain, floats
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.json_file import quoted
@@ -48,7 +48,7 @@ class Rectangle(NamedTuple):
 def write_image(
     image: io.BufferedIOBase,
     layout: Layout,
-    modules: Sequence[ModuleWeights],
+    weights: AdapterWeights,
     checkpoint: Checkpoint,
     dtype: torch.dtype,
 ) -> bytes:
@@ -67,7 +67,10 @@ def write_image(
 
     # Storing a tile takes about as long as converting the next one, so a second thread does the storing.
     with ThreadPoolExecutor(1, "lora-cache upload") as helper:
-        rectangles = _rectangles(layout, modules, checkpoint, dtype)
+        rectangles = chain(
+            _rectangles(layout, weights.modules, checkpoint, dtype),
+            _saved_rectangles(len(layout.piece_values) - 1, weights.saved_tensors, dtype),
+        )
         rectangle = next(rectangles, None)
         while rectangle:
             storing = helper.submit(store, rectangle)
@@ -79,7 +82,10 @@ def write_image(
 def _rectangles(
     layout: Layout, modules: Sequence[ModuleWeights], checkpoint: Checkpoint, dtype: torch.dtype
 ) -> Iterator[Rectangle]:
-    columns = [int(layout.modules[checkpoint.spec.target_index[each.module.path], ROW_OFFSET]) for each in modules]
+    # Modules of rank zero all have one column, and the layout leaves them in the model's order.
+    target_index = checkpoint.spec.target_index
+    modules = sorted(modules, key=lambda each: target_index[each.module.path])
+    columns = [int(layout.modules[target_index[each.module.path], ROW_OFFSET]) for each in modules]
     ordered = sorted(zip(columns, modules, strict=True), key=lambda pair: pair[0])
     for tile in _tiles(strip for column, weights in ordered for strip in _strips(weights, column)):
         yield Rectangle(tile[0].first_row, tile[0].first_column, _convert(tile, dtype))
@@ -96,8 +102,18 @@ def _rectangles(
         yield Rectangle(layout.max_rank, 0, np.concatenate(vectors)[None])
 
 
+def _saved_rectangles(piece: int, tensors: Sequence[StoredTensor], dtype: torch.dtype) -> Iterator[Rectangle]:
+    column = 0
+    for _, block in chain.from_iterable(tensor.blocks() for tensor in tensors):
+        values = _finite_bits(block.read(), dtype, block).reshape(1, -1)
+        yield Rectangle(piece, column, values)
+        column += values.size
+
+
 def _strips(weights: ModuleWeights, column: int) -> Iterator[Strip]:
     rank, inputs = weights.a.shape
+    if not rank:
+        return
     for first, block in weights.a.blocks():
         yield Strip(block, False, first, block.shape[0], column, inputs)
     column += inputs

@@ -2,7 +2,8 @@
 
 An adapter is a list of *pieces* that the pool places one by one. Piece j is *rank row* j: for each module whose rank
 exceeds j, row j of A and then column j of B. Modules are ordered by falling rank, so a module has the same offset in
-every row that holds it. A last piece holds the DoRA and bias vectors, if there are any. Nothing is padded.
+every row that holds it. The next piece holds the DoRA and bias vectors, and a last piece the saved modules, if there
+are any. Nothing is padded.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,11 @@ RANK, ROW_OFFSET, GAIN_OFFSET, BIAS_OFFSET = range(4)
 MODULE_COLUMNS = 4
 ABSENT = -1
 
+# Every row of logits has room for this many tokens beyond the base model's.
+MAX_ADDED_TOKENS = 1024
+# A token id is stored as this many digits in base 256, which every serving dtype holds exactly.
+TOKEN_DIGITS = 3
+
 
 @dataclass(frozen=True)
 class LoraShape:
@@ -31,6 +37,41 @@ class LoraShape:
     has_bias: bool = False
 
 
+@dataclass(frozen=True)
+class SavedRows:
+    """The rows of the embedding or the head that an adapter replaces or adds.
+
+    The rows of the `listed` tokens come first. The rest belong to the *tail*: consecutive tokens that end the
+    vocabulary, and so need no list. Added tokens are a tail, and so is a matrix that is saved whole.
+    """
+
+    ids_offset: int = 0  # The listed tokens are here in rising order, as [TOKEN_DIGITS, listed], lowest digit first.
+    rows_offset: int = 0
+    listed: int = 0
+    first_tail: int = 0
+    tail: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.listed + self.tail
+
+
+@dataclass(frozen=True)
+class SavedLayout:
+    """The offsets of the saved modules in an adapter's last piece. Under tensor parallelism every device has it all."""
+
+    values: int  # With none, there is no such piece: the adapter only has a smaller vocabulary.
+    norms: tuple[int, ...]  # This is empty, or has the offsets of a weight and a bias for each of `ModelSpec.norms`.
+    embedding: SavedRows
+    head: SavedRows
+    vocab_size: int
+    labels: int  # A classifier's head has a row for each label, and none for tokens.
+
+    @property
+    def logit_columns(self) -> int:
+        return self.labels or self.vocab_size
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """The offsets of an adapter's modules. Adapters of the same shape share one layout, so compare by identity."""
@@ -40,17 +81,20 @@ class Layout:
     scales: NDArray[np.float32]  # [targets]
     piece_values: tuple[int, ...]
     max_rank: int  # This is also the index of the piece that holds the vectors.
+    saved: SavedLayout | None = None
 
 
-def lay_out(spec: ModelSpec, shapes: Mapping[str, LoraShape]) -> Layout:
+def lay_out(spec: ModelSpec, shapes: Mapping[str, LoraShape], saved: SavedLayout | None = None) -> Layout:
     """Returns the layout of an adapter. `shapes` is keyed by module path."""
     targeted = sorted((spec.target_index[path], shape) for path, shape in shapes.items())
     sized = tuple((index, spec.targets[index].inputs, spec.targets[index].outputs, shape) for index, shape in targeted)
-    return _shared_layout(len(spec.targets), sized)
+    return _shared_layout(len(spec.targets), sized, saved)
 
 
 @lru_cache(maxsize=256)
-def _shared_layout(targets: int, sized: tuple[tuple[int, int, int, LoraShape], ...]) -> Layout:
+def _shared_layout(
+    targets: int, sized: tuple[tuple[int, int, int, LoraShape], ...], saved: SavedLayout | None
+) -> Layout:
     modules = np.tile(np.array([0, 0, ABSENT, ABSENT], np.int64), (targets, 1))
     scales = np.zeros(targets, np.float32)
     max_rank = max(shape.rank for *_, shape in sized)
@@ -63,8 +107,8 @@ def _shared_layout(targets: int, sized: tuple[tuple[int, int, int, LoraShape], .
             if present:
                 modules[index, column] = vector_values
                 vector_values += outputs
-    pieces = (*row_values.tolist(), *([vector_values] if vector_values else []))
-    return Layout(modules, scales, pieces, max_rank)
+    pieces = (*row_values.tolist(), *filter(None, (vector_values, saved.values if saved else 0)))
+    return Layout(modules, scales, pieces, max_rank, saved)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +120,8 @@ class AdapterDescription:
     piece_bytes: tuple[int, ...]
     target_modules: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    saved_modules: tuple[str, ...] = ()  # These are the saved modules that differ from the base model's.
+    vocab_size: int | None = None  # This is set if the adapter has resized the vocabulary.
     labels: int = 0  # This is how many logits a classifier gives. Any other adapter has 0.
     invocation_tokens: tuple[int, ...] = ()  # An activated LoRA acts from the last place where a prompt has these.
 

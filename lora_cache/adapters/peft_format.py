@@ -1,15 +1,18 @@
 """Reads an adapter in PEFT's format. Each tensor is applied, shown to be redundant, or named in an error."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
-import torch
 
-from lora_cache.adapters.config import CONFIG_FILE, MERGE_INSTEAD, MLX_REFUSAL, PeftConfig, Scaling
-from lora_cache.adapters.weights import ModuleWeights, floats
+from lora_cache.adapters.config import CONFIG_FILE, MLX_REFUSAL, PeftConfig, Scaling
+from lora_cache.adapters.folding import fold
+from lora_cache.adapters.saved import read_saved
+from lora_cache.adapters.weights import AdapterWeights, ModuleWeights, floats
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.checkpoint import Checkpoint, same_values
+from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.families import name_in_spec
 from lora_cache.models.json_file import quoted
 from lora_cache.models.spec import ModelSpec, Module
@@ -21,12 +24,13 @@ TRAINING_ONLY = re.compile(r"\.lora_velora_embed$|\.lora_monteclora_sampler\.")
 ZERO_3_ADVICE = (
     "as DeepSpeed ZeRO-3 leaves it when the weights are not gathered before saving; gather them and save again"
 )
-RESIZED_ADVICE = f"a resized vocabulary is not supported; {MERGE_INSTEAD}"
 
 
+@contextmanager
 def read_peft(
-    config: PeftConfig, tensors: Mapping[str, StoredTensor], checkpoint: Checkpoint, *, compare_with_base: bool
-) -> list[ModuleWeights]:
+    config: PeftConfig, tensors: Mapping[str, StoredTensor], checkpoint: Checkpoint
+) -> Iterator[AdapterWeights]:
+    """Gives the adapter's weights. The base model's files are opened only if it holds more than LoRA's tensors."""
     spec = checkpoint.spec
     parts: dict[str, dict[str, StoredTensor]] = {}
     saved_whole, paths_as_trained = {}, {}
@@ -42,19 +46,26 @@ def read_peft(
                 f"{quoted(tensor.name)} adapts {quoted(path)}, which is not a linear layer or the token embedding of "
                 f"{checkpoint.name}; was the adapter trained on another model?"
             )
-    modules = {
-        path: _module_weights(spec, spec.targets[spec.target_index[path]], parts[path], scaling, config)
-        for path, scaling in zip(parts, config.scalings(list(paths_as_trained.values())), strict=True)
-    }
-    if saved_whole and compare_with_base:
-        with checkpoint.tensors() as base:
-            for key, tensor in saved_whole.items():
-                _require_redundant(key, tensor, base, spec)
-    if not modules:
-        raise InvalidArgumentError("the weights hold no LoRA tensors, so the adapter would be the base model")
-    if config.ensure_weight_tying and spec.tied_head:
-        _require_tied(modules.get(spec.embedding.path), modules.get(spec.head.path))
-    return list(modules.values())
+    if not parts:
+        raise InvalidArgumentError("the weights hold no LoRA tensors; save the PeftModel with save_pretrained")
+    with ExitStack() as files:
+        base = files.enter_context(checkpoint.tensors()) if saved_whole else {}
+        saved = read_saved(config, saved_whole, base, spec)
+        if saved.labels and spec.head.path in parts:
+            raise InvalidArgumentError(f"a classifier has no {spec.head.path}; remove the LoRA tensors that adapt it")
+        # LoRA on the embedding or the head has the shape of the adapter's own vocabulary.
+        trained = replace(
+            spec,
+            embedding=replace(spec.embedding, inputs=saved.vocab_size),
+            head=replace(spec.head, outputs=saved.vocab_size),
+        )
+        modules = {
+            path: _module_weights(trained, trained.targets[spec.target_index[path]], parts[path], scaling, config)
+            for path, scaling in zip(parts, config.scalings(list(paths_as_trained.values())), strict=True)
+        }
+        if config.ensure_weight_tying and spec.tied_head and not saved.labels:
+            _require_tied(modules.get(spec.embedding.path), modules.get(spec.head.path))
+        yield fold(modules, saved, base, spec)
 
 
 def _by_clean_key(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, tuple[str, StoredTensor]]:
@@ -132,26 +143,8 @@ def _why_shape_differs(spec: ModelSpec, module: Module, tensor: StoredTensor, ra
         if tensor.shape[rank_axis] != rank:
             return f"its rank is {tensor.shape[rank_axis]}, but r and rank_pattern in {CONFIG_FILE} give {rank}"
         if module is (spec.embedding, spec.head)[rank_axis]:
-            return RESIZED_ADVICE
+            return "for a resized vocabulary, save the adapter with save_embedding_layers=True"
     return "was the adapter trained on another model?"
-
-
-def _require_redundant(key: str, tensor: StoredTensor, base: Mapping[str, StoredTensor], spec: ModelSpec) -> None:
-    """Refuses a saved base weight unless it equals the model's own. PEFT saves some base weights unasked."""
-    key = key.replace(".base_layer.", ".")
-    original = base.get(key)
-    if original is None:
-        problem = "is not a LoRA tensor, nor part of the base model; remove it if text generation does not need it"
-    # Trainers may load a model in 16 bits and then widen it, as prepare_model_for_kbit_training does.
-    elif any(same_values(tensor, original, loaded_as) for loaded_as in (None, torch.bfloat16, torch.float16)):
-        return
-    elif key.endswith(".bias"):
-        problem = f"is a saved bias that differs from the base model's; {MERGE_INSTEAD}"
-    elif key.removesuffix(".weight") in (spec.embedding.path, spec.head.path) and tensor.shape != original.shape:
-        problem = f"has shape {quoted(list(tensor.shape))}, not {list(original.shape)}: {RESIZED_ADVICE}"
-    else:
-        problem = f"differs from the base model's weights, which an adapter cannot replace; {MERGE_INSTEAD}"
-    raise InvalidArgumentError(f"{quoted(tensor.name)} {problem}")
 
 
 def _require_tied(embedding: ModuleWeights | None, head: ModuleWeights | None) -> None:

@@ -6,6 +6,7 @@ import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import astuple
 from itertools import accumulate
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from lora_cache.adapters.layout import AdapterDescription, Layout, lay_out
 from lora_cache.adapters.peft_format import read_peft
 from lora_cache.adapters.shards import ShardWriter
 from lora_cache.adapters.tensorrt_format import read_tensorrt
-from lora_cache.adapters.weights import ModuleWeights
+from lora_cache.adapters.weights import AdapterWeights
 from lora_cache.errors import ResourceExhaustedError
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.sharding import shard_spec
@@ -65,16 +66,16 @@ def prepare_adapter(
     The files are not needed after this returns.
     """
     stamp = files.stamp()
-    with _open(files, checkpoint) as (modules, layout, warnings):
+    with _open(files, checkpoint) as (weights, layout, warnings):
         try:
             with ExitStack() as on_failure:
-                size_bytes = _image_bytes(modules, checkpoint.spec, dtype, devices)
+                size_bytes = _image_bytes(weights, checkpoint.spec, dtype, devices)
                 image = (
                     _Extents([np.empty(size_bytes, np.uint8).data])
                     if size_bytes <= MAX_IN_MEMORY_BYTES
                     else on_failure.enter_context(tempfile.TemporaryFile())
                 )
-                description = _write(image, layout, modules, warnings, checkpoint, dtype, devices)
+                description = _write(image, layout, weights, warnings, checkpoint, dtype, devices)
                 description = with_invocation(description, parse_config(files.config), checkpoint.spec)
                 on_failure.pop_all()
         except OSError as error:
@@ -86,12 +87,12 @@ def read_adapter(
     files: AdapterFiles, checkpoint: Checkpoint, dtype: torch.dtype, extents: Sequence[memoryview], devices: int = 1
 ) -> AdapterDescription:
     """Converts an adapter straight into extents of its size. No temporary file is used, so it works on a full disk."""
-    with _open(files, checkpoint) as (modules, layout, warnings):
-        size_bytes = _image_bytes(modules, checkpoint.spec, dtype, devices)
+    with _open(files, checkpoint) as (weights, layout, warnings):
+        size_bytes = _image_bytes(weights, checkpoint.spec, dtype, devices)
         given_bytes = sum(each.nbytes for each in extents)
         if size_bytes != given_bytes:
             raise ValueError(f"it takes {size_bytes} bytes, not the {given_bytes} expected")
-        description = _write(_Extents(extents), layout, modules, warnings, checkpoint, dtype, devices)
+        description = _write(_Extents(extents), layout, weights, warnings, checkpoint, dtype, devices)
         return with_invocation(description, parse_config(files.config), checkpoint.spec)
 
 
@@ -129,18 +130,20 @@ class _Extents(io.BufferedIOBase):
             rest, self._position = rest[len(own) :], self._position + len(own)
 
 
-def _shard_layout(modules: list[ModuleWeights], spec: ModelSpec, devices: int) -> Layout:
-    return lay_out(shard_spec(spec, devices), {each.module.path: each.shape for each in modules})
+def _shard_layout(weights: AdapterWeights, spec: ModelSpec, devices: int) -> Layout:
+    return lay_out(
+        shard_spec(spec, devices), {each.module.path: each.shape for each in weights.modules}, weights.saved_layout
+    )
 
 
-def _image_bytes(modules: list[ModuleWeights], spec: ModelSpec, dtype: torch.dtype, devices: int) -> int:
-    return devices * sum(_shard_layout(modules, spec, devices).piece_values) * dtype.itemsize
+def _image_bytes(weights: AdapterWeights, spec: ModelSpec, dtype: torch.dtype, devices: int) -> int:
+    return devices * sum(_shard_layout(weights, spec, devices).piece_values) * dtype.itemsize
 
 
 def _write(
     image: io.BufferedIOBase,
     layout: Layout,
-    modules: list[ModuleWeights],
+    weights: AdapterWeights,
     warnings: tuple[str, ...],
     checkpoint: Checkpoint,
     dtype: torch.dtype,
@@ -150,40 +153,45 @@ def _write(
     whole, shard_layout = image, layout
     if devices > 1:
         whole = ShardWriter(image, layout, checkpoint.spec, devices, dtype.itemsize)
-        shard_layout = _shard_layout(modules, checkpoint.spec, devices)
-    hashes = write_image(whole, layout, modules, checkpoint, dtype)
+        shard_layout = _shard_layout(weights, checkpoint.spec, devices)
+    hashes = write_image(whole, layout, weights, checkpoint, dtype)
     image.flush()
     # The digest covers only what decides the output, so it does not depend on how the adapter was saved or on the
     # number of devices.
     digest = hashlib.sha256(str(dtype).encode() + layout.modules.tobytes() + layout.scales.tobytes() + hashes)
+    if saved := layout.saved:
+        digest.update(repr(astuple(saved)).encode())
+    adapted = (each.module.path for each in weights.modules if each.shape.rank)
     return AdapterDescription(
         digest=digest.hexdigest(),
         layout=shard_layout,
         piece_bytes=tuple(values * dtype.itemsize for values in shard_layout.piece_values),
-        target_modules=tuple(sorted({each.module.path.rpartition(".")[2] for each in modules})),
+        target_modules=tuple(sorted({path.rpartition(".")[2] for path in adapted})),
+        saved_modules=weights.saved_names,
+        vocab_size=saved.vocab_size if saved and saved.vocab_size != checkpoint.spec.vocab_size else None,
+        labels=saved.labels if saved else 0,
         warnings=warnings,
     )
 
 
 def read_layout(files: AdapterFiles, checkpoint: Checkpoint) -> Layout:
-    """Reads an adapter's shapes, for sizing. It reads no base weights, so the upload may still be refused."""
-    with _open(files, checkpoint, compare_with_base=False) as (_, layout, _):
+    """Reads an adapter's shapes, for sizing. It converts no values, so the upload may still be refused."""
+    with _open(files, checkpoint) as (_, layout, _):
         return layout
 
 
 @contextmanager
-def _open(
-    files: AdapterFiles, checkpoint: Checkpoint, *, compare_with_base: bool = True
-) -> Iterator[tuple[list[ModuleWeights], Layout, tuple[str, ...]]]:
+def _open(files: AdapterFiles, checkpoint: Checkpoint) -> Iterator[tuple[AdapterWeights, Layout, tuple[str, ...]]]:
     fields = parse_config(files.config)
     config = None if fields.values == TENSORRT_CONFIG else PeftConfig(fields)
-    with open_tensors(files.weights, "the adapter's weights file") as tensors:
+    with open_tensors(files.weights, "the adapter's weights file") as tensors, ExitStack() as base_files:
         if config:
-            modules = read_peft(config, tensors, checkpoint, compare_with_base=compare_with_base)
+            weights = base_files.enter_context(read_peft(config, tensors, checkpoint))
         else:
-            modules = read_tensorrt(tensors, checkpoint.spec)
-        layout = _shard_layout(modules, checkpoint.spec, devices=1)
-        warnings = config.warnings(checkpoint.name) if config else []
-        if all(each.product_is_zero() for each in modules):
+            weights = AdapterWeights(read_tensorrt(tensors, checkpoint.spec))
+        layout = _shard_layout(weights, checkpoint.spec, devices=1)
+        is_classifier = bool(layout.saved and layout.saved.labels)
+        warnings = config.warnings(checkpoint.name, is_classifier=is_classifier) if config else []
+        if all(each.product_is_zero() for each in weights.modules):
             warnings.append("A, B or the scale is zero in every module, as before training: the LoRA changes nothing")
-        yield modules, layout, tuple(warnings)
+        yield weights, layout, tuple(warnings)

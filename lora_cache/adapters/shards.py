@@ -69,14 +69,17 @@ def _runs(layout: Layout, shard: ModelSpec) -> NDArray[np.int64]:
     pieces.append(np.array(sorted(vectors), np.int64).reshape(-1, 3))
     for piece, piece_start in zip(pieces, accumulate(layout.piece_values, initial=0), strict=False):
         piece[:, _START] += piece_start
+    if layout.saved and (values := layout.saved.values):
+        pieces.append(np.array([(sum(layout.piece_values) - values, values, False)], np.int64))
     return np.concatenate(pieces)
 
 
 def values_by_devices(spec: ModelSpec, layout: Layout) -> dict[int, int]:
     """Maps each workable number of devices to the adapter's values on one device. `layout` may be any shard's."""
     ranks, vectors = layout.modules[:, RANK], (layout.modules[:, [GAIN_OFFSET, BIAS_OFFSET]] != ABSENT).sum(axis=1)
+    saved = layout.saved.values if layout.saved else 0
     return {
-        devices: int(ranks @ (inputs + outputs) + vectors @ outputs)
+        devices: int(ranks @ (inputs + outputs) + vectors @ outputs) + saved
         for devices, (inputs, outputs) in _sides_by_devices(spec).items()
     }
 

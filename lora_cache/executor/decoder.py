@@ -87,7 +87,8 @@ class Decoder(Generic[RowsT]):
         def vector(kind: str) -> Tensor:
             return self._read(f"{spec.path}.{kind}", (spec.size,)).to(self._kernels.device)
 
-        return Norm(spec, vector("weight"), vector("bias") if spec.centred else None)
+        index = self._kernels.spec.norm_index[spec.path]
+        return Norm(spec, index, vector("weight"), vector("bias") if spec.centred else None)
 
 
 def read_matrix(read: ReadTensor, module: Module) -> Tensor:

@@ -90,4 +90,5 @@ class LocalExecutor:
         return self._last_step
 
     def forward(self, model_index: int, batch: Batch, last_tokens: torch.Tensor | None) -> torch.Tensor:
-        return self.kernels[model_index].run(batch, last_tokens)
+        kernels = self.kernels[model_index]
+        return kernels.with_saved_heads(kernels.run(batch, last_tokens), batch)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.models.spec import ModelSpec, Shard
 from lora_cache.step.batch import Batch
 from lora_cache.step.limits import BatchLimits
@@ -23,7 +24,8 @@ def with_own_tokens(batch: Batch, shard: Shard) -> tuple[Batch, NDArray[np.bool_
 
 def gathering_bytes(spec: ModelSpec, limits: BatchLimits) -> int:
     """A device's logits as they are sent, every device's as they arrive, and those side by side."""
-    return 4 * limits.max_output_rows * spec.vocab_size * (1 + 2 * spec.devices) if spec.shard else 0
+    columns = spec.vocab_size * (1 + 2 * spec.devices) + MAX_ADDED_TOKENS
+    return 4 * limits.max_output_rows * columns if spec.shard else 0
 
 
 def summing_bytes(spec: ModelSpec, limits: BatchLimits) -> int:

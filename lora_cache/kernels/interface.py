@@ -7,8 +7,10 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lora_cache.kernels.collectives import AllReduce
+from lora_cache.kernels.saved import SavedMatrices, has_saved_modules
 from lora_cache.models.spec import ModelSpec, NormSpec, RopeSpec
 from lora_cache.step.batch import Batch
 from lora_cache.step.limits import BatchLimits
@@ -34,7 +36,10 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
+    """A norm of the base model. A row whose adapter has saved this norm's weight or bias uses that instead."""
+
     spec: NormSpec
+    index: int  # in `ModelSpec.norms`
     weight: Tensor
     bias: Tensor | None
 
@@ -69,6 +74,7 @@ class Kernels(ABC, Generic[RowsT]):
         self.limits = limits
         self.arena = arena  # uint8
         self.device = arena.device
+        self.saved = SavedMatrices(spec, dtype, arena)
 
     @classmethod
     @abstractmethod
@@ -90,6 +96,28 @@ class Kernels(ABC, Generic[RowsT]):
         Returns float32 logits [output rows, vocabulary], which the caller may overwrite.
         """
 
+    def with_saved_heads(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Takes the last run's logits of the whole vocabulary, and applies the heads that its adapters have saved.
+
+        The result is as wide as the step's largest vocabulary. A column that is not one of a row's tokens, or one of a
+        classifier's labels, holds -inf.
+        """
+        if not has_saved_modules(batch):
+            return logits
+        if (columns := self.saved.logit_columns(batch)) > (base_columns := logits.shape[1]):
+            logits = self.widened(logits, columns)
+            logits[:, base_columns:].fill_(-torch.inf)
+        self.saved.apply_heads(batch, self.final_states(), logits)
+        return logits
+
+    def widened(self, logits: Tensor, columns: int) -> Tensor:
+        """Returns the logits with more columns, within the workspace. The argument may be overwritten."""
+        return functional.pad(logits, (0, columns - logits.shape[1]))
+
+    @abstractmethod
+    def final_states(self) -> Tensor:
+        """The input of `project_logits` in the last run, which starts with a row for each output row."""
+
     def close(self) -> None:
         """Ends any threads that the back end started."""
 
@@ -97,7 +125,8 @@ class Kernels(ABC, Generic[RowsT]):
     def embed(self, embedding: Linear, position_embedding: Tensor | None) -> RowsT:
         """embedding(one_hot(token)) * multiplier + position_embedding[position]. This becomes the residual stream.
 
-        The weight is loaded as [vocabulary, hidden], like the head that may share it.
+        The weight is loaded as [vocabulary, hidden], like the head that may share it. If the row's adapter has saved
+        the token's row, that is the result of embedding(one_hot(token)).
         """
 
     @abstractmethod

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lora_cache.adapters.layout import ABSENT
+from lora_cache.adapters.layout import ABSENT, MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
+from lora_cache.kernels.saved import SAVED_HEAD_BYTES, saved_norm_tables
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
@@ -20,6 +22,7 @@ KEYS, VALUES = range(2)
 class Rows(NamedTuple):
     values: Tensor
     segments: Table
+    norm_starts: Table  # for each row, as `saved_norm_tables` gives them
 
 
 class ReferenceKernels(Kernels[Rows]):
@@ -31,47 +34,53 @@ class ReferenceKernels(Kernels[Rows]):
         widened_weight = spec.hidden_size * max(spec.vocab_size, widest)
         activations = 4 * limits.max_batch_tokens * widest
         attention = limits.max_model_len * spec.query_heads * (3 * limits.max_batch_tokens + 4 * spec.head_size)
-        logits = 4 * limits.max_output_rows * spec.whole_vocab_size
+        logits = 4 * limits.max_output_rows * (spec.whole_vocab_size + MAX_ADDED_TOKENS)
         collectives = gathering_bytes(spec, limits) + summing_bytes(spec, limits)
-        return 4 * (widened_weight + activations + attention + logits) + collectives
+        return 4 * (widened_weight + activations + attention + logits) + collectives + SAVED_HEAD_BYTES
 
     def prepare(self, forward: Callable[[], Rows]) -> None:
         self._forward = forward
 
     def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
-        batch = with_known_tokens(batch, last_tokens)
+        batch, self._saved_embeddings = self.saved.with_embeddings(with_known_tokens(batch, last_tokens))
+        self._norm_offsets, self._norm_starts = saved_norm_tables(batch, self.dtype.itemsize)
         if self.spec.shard:
             batch, self._foreign_rows = with_own_tokens(batch, self.spec.shard)
         self._batch = batch
         return self._forward().values
 
+    def final_states(self) -> Tensor:
+        return self._final_states
+
     def embed(self, embedding: Linear, position_embedding: Tensor | None) -> Rows:
         tokens, segments = self._on_device(self._batch.token_ids), self._batch.segments
         hidden = embedding.weight[tokens].float()
         self._adapt(hidden, embedding, segments, shrink=lambda rows, a: a.T[tokens[rows]])
+        for row in np.flatnonzero(self._saved_embeddings != ABSENT):
+            hidden[row] = self._values(int(self._saved_embeddings[row]), 0, embedding.outputs)
         hidden *= self.spec.embedding_multiplier
         if position_embedding is not None:
             hidden += position_embedding[self._on_device(self._batch.positions)]
         if self.spec.shard:
             hidden[torch.from_numpy(self._foreign_rows)] = 0
             self.all_reduce(hidden)
-        return Rows(hidden, segments)
+        return Rows(hidden, segments, self._norm_starts)
 
     def normalise(self, hidden: Rows, norm: Norm) -> Rows:
-        return Rows(_normalise(hidden.values, norm), hidden.segments)
+        return hidden._replace(values=self._normalise(hidden.values, norm, hidden.norm_starts))
 
     def project_qkv(self, x: Rows, linear: Linear, attention: Attention) -> Rows:
         spec = self.spec
         heads = self._linear(x, linear).unflatten(1, (-1, spec.head_size))
         queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
-        queries = self._rotate(_normalise(queries, attention.query_norm), attention.rope)
-        keys = self._rotate(_normalise(keys, attention.key_norm), attention.rope)
+        queries = self._rotate(self._normalise(queries, attention.query_norm, x.norm_starts), attention.rope)
+        keys = self._rotate(self._normalise(keys, attention.key_norm, x.norm_starts), attention.rope)
         for first_row, count, first_position, first_block in self._batch.spans.tolist():
             for row, position in enumerate(range(first_position, first_position + count), first_row):
                 block = self._block(first_block + position // BLOCK_TOKENS, attention.layer)
                 block[KEYS, position % BLOCK_TOKENS] = keys[row]
                 block[VALUES, position % BLOCK_TOKENS] = values[row]
-        return Rows(queries, x.segments)
+        return x._replace(values=queries)
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
         spec, outputs = self.spec, []
@@ -86,26 +95,45 @@ class ReferenceKernels(Kernels[Rows]):
             distance = positions[first_position:, None] - positions
             scores.masked_fill_((distance < 0) | (distance >= (attention.window or length)), -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
-        return Rows(torch.cat(outputs), queries.segments)
+        return queries._replace(values=torch.cat(outputs))
 
     def project_up(self, x: Rows, linear: Linear) -> Rows:
         gate, up = self._linear(x, linear).chunk(2, dim=1) if self.spec.gated else (self._linear(x, linear), 1.0)
         silu = self.spec.activation == "silu"
-        return Rows((functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")) * up, x.segments)
+        return x._replace(values=(functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")) * up)
 
     def project_residual(self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm) -> Rows:
         update = self._linear(x, linear)
         if self.spec.shard:
             self.all_reduce(update)
-        hidden.values.add_(_normalise(update, post_norm))
+        hidden.values.add_(self._normalise(update, post_norm, x.norm_starts))
         return self.normalise(hidden, norm)
 
     def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         rows, segments = self._on_device(self._batch.output_rows), self._batch.output_segments
-        return Rows(attended.values[rows], segments), Rows(hidden.values[rows], segments)
+        starts = self._norm_starts[self._batch.output_rows]
+        return Rows(attended.values[rows], segments, starts), Rows(hidden.values[rows], segments, starts)
 
     def project_logits(self, x: Rows, linear: Linear) -> Rows:
-        return Rows(_softcap(self._linear(x, linear), self.spec.logit_softcap), x.segments)
+        self._final_states = x.values
+        return x._replace(values=_softcap(self._linear(x, linear), self.spec.logit_softcap))
+
+    def _normalise(self, x: Tensor, norm: Norm | None, starts: Table) -> Tensor:
+        if norm is None:
+            return x
+
+        def for_each_row(base: Tensor, entry: int) -> Tensor:
+            vectors = base.float().repeat(len(x), 1)
+            for row in np.flatnonzero(starts != ABSENT):
+                if (offset := int(self._norm_offsets[starts[row] + entry])) != ABSENT:
+                    vectors[row] = self._values(offset, 0, len(base))
+            return vectors if x.ndim == 2 else vectors[:, None]
+
+        if norm.spec.centred:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.spec.epsilon)
+        x = x * (norm.spec.weight_offset + for_each_row(norm.weight, 2 * norm.index))
+        return x if norm.bias is None else x + for_each_row(norm.bias, 2 * norm.index + 1)
 
     def _linear(self, x: Rows, linear: Linear) -> Tensor:
         y = x.values @ linear.weight.float().T
@@ -118,13 +146,11 @@ class ReferenceKernels(Kernels[Rows]):
             layout, rows = self._batch.layouts[layout_index], slice(first_row, first_row + count)
             for target, part in enumerate(y[rows].split(list(linear.widths), dim=1), linear.first_target):
                 rank, row_offset, gain_offset, bias_offset = layout.modules[target].tolist()
-                if rank == 0:
-                    continue
-                width = part.shape[1]
-                pieces = self._batch.piece_offsets[first_piece : first_piece + rank].tolist()
-                stored = torch.stack([self._values(piece, row_offset, linear.inputs + width) for piece in pieces])
-                a, b_transposed = stored.float().split([linear.inputs, width], dim=1)
-                delta = shrink(rows, a) @ b_transposed
+                width, delta = part.shape[1], torch.zeros_like(part)
+                if pieces := self._batch.piece_offsets[first_piece : first_piece + rank].tolist():
+                    stored = torch.stack([self._values(piece, row_offset, linear.inputs + width) for piece in pieces])
+                    a, b_transposed = stored.float().split([linear.inputs, width], dim=1)
+                    delta = shrink(rows, a) @ b_transposed
                 if bias_offset != ABSENT:
                     delta += self._values(vectors, bias_offset, width)
                 part += float(layout.scales[target]) * delta
@@ -153,16 +179,6 @@ class ReferenceKernels(Kernels[Rows]):
 
     def _on_device(self, table: Table) -> Tensor:
         return torch.from_numpy(table).to(self.device)
-
-
-def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    if norm.spec.centred:
-        x = x - x.mean(-1, keepdim=True)
-    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.spec.epsilon)
-    x = x * (norm.spec.weight_offset + norm.weight.float())
-    return x if norm.bias is None else x + norm.bias
 
 
 def _softcap(x: Tensor, cap: float | None) -> Tensor:

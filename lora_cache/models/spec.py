@@ -159,12 +159,19 @@ class ModelSpec:
     def target_index(self) -> dict[str, int]:
         return {module.path: index for index, module in enumerate(self.targets)}
 
+    @cached_property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return (*(norm for layer in self.layers for norm in layer.norms), self.final_norm)
+
+    @cached_property
+    def norm_index(self) -> dict[str, int]:
+        return {norm.path: index for index, norm in enumerate(self.norms)}
+
     @property
     def weight_values(self) -> int:
         modules = filter(None, (*self.targets[: -1 if self.tied_head else None], self.position_embedding))
-        norms = (self.final_norm, *(norm for layer in self.layers for norm in layer.norms))
         matrix_values = sum((module.inputs + module.has_bias) * module.outputs for module in modules)
-        return matrix_values + sum(norm.size * (1 + norm.centred) for norm in norms)
+        return matrix_values + sum(norm.size * (1 + norm.centred) for norm in self.norms)
 
     @property
     def kv_values_per_token(self) -> int:

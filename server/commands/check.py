@@ -40,12 +40,19 @@ def check(
         if as_json:
             figures = {"dtype": dtype, "size_bytes": found.size_bytes, "max_rank": found.layout.max_rank}
             names = {"target_modules": found.target_modules, "digest": found.digest, "warnings": found.warnings}
-            print(json.dumps({"source": adapter} | figures | names))
+            saved = {"saved_modules": found.saved_modules, "vocab_size": found.vocab_size, "labels": found.labels}
+            print(json.dumps({"source": adapter} | figures | names | saved))
             return
         print(f"{one_line(adapter)}: ok")
         print(f"  size     {format_exact(found.size_bytes)} in {dtype}")
         print(f"  rank     {found.layout.max_rank}")
         print(f"  modules  {', '.join(found.target_modules)}")
+        if found.saved_modules:
+            print(f"  saved    {', '.join(found.saved_modules)}")
+        if found.vocab_size:
+            print(f"  tokens   {found.vocab_size:,}, where the base model has {checkpoint.spec.vocab_size:,}")
+        if found.labels:
+            print(f"  labels   {found.labels:,}")
         print(f"  digest   {found.digest}", flush=True)
         for warning in found.warnings:
             print_warning(warning)

@@ -64,19 +64,19 @@ def plan(
     rank, targets = rank or _DEFAULT_RANK, _DEFAULT_TARGETS if targets is None else targets
     shapes = dict(zip(specs, planning.shapes_of_targets(list(specs.values()), rank, targets), strict=True))
     labels = dict.fromkeys(specs, f"rank {rank}, {one_line(targets)}")
+    sizes = {model.name: planning.adapter_size_bytes(model, shapes[model.name]) for model in memory.models}
     if adapter is not None:
         from lora_cache.adapters.prepare import read_layout
+        from lora_cache.adapters.shards import values_by_devices
         from lora_cache.adapters.sources import open_source
         from server.commands.base_model import base_model_of
 
         with open_source(adapter) as files:
             name = base_model_of(files, models)
-            shapes[name] = planning.shapes_of_layout(specs[name], read_layout(files, Checkpoint(name)))
+            values = values_by_devices(specs[name], read_layout(files, Checkpoint(name)))[memory.tensor_parallel]
+        sizes[name] = values * next(model.dtype.itemsize for model in memory.models if model.name == name)
         labels[name] = one_line(adapter)
-    sized = [
-        planning.SizedModel(model, planning.adapter_size_bytes(model, shapes[model.name]), labels[model.name])
-        for model in memory.models
-    ]
+    sized = [planning.SizedModel(model, sizes[model.name], labels[model.name]) for model in memory.models]
     for each in sized:
         longest = min(settings.max_model_len or each.model.spec.max_positions, each.model.spec.max_positions)
         found = planning.adapter_warnings(memory, each)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.table import Column, Table
 
-from lora_cache.adapters.layout import ABSENT, Layout, LoraShape, lay_out
+from lora_cache.adapters.layout import LoraShape, lay_out
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.memory_plan import MemoryPlan, ModelMemory
 from lora_cache.models.spec import ModelSpec
@@ -65,14 +65,6 @@ def shapes_of_targets(specs: Sequence[ModelSpec], rank: int, targets: str) -> li
     if not all(found):
         raise unmatched(specs[found.index({})], names[0])
     return found
-
-
-def shapes_of_layout(spec: ModelSpec, layout: Layout) -> dict[str, LoraShape]:
-    return {
-        module.path: LoraShape(rank, scale=1.0, has_gain=gain_offset != ABSENT, has_bias=bias_offset != ABSENT)
-        for module, (rank, _, gain_offset, bias_offset) in zip(spec.targets, layout.modules.tolist(), strict=True)
-        if rank
-    }
 
 
 def adapter_size_bytes(model: ModelMemory, shapes: dict[str, LoraShape]) -> int:

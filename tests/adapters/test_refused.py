@@ -26,6 +26,9 @@ def assert_refused(source, checkpoint, *words, dtype=torch.float32):
     ("field", "value"),
     [
         ("modules_to_save", ["lm_head"]),
+        ("modules_to_save", "lm_head"),
+        ("trainable_token_indices", [-1]),
+        ("trainable_token_indices", {"embed_tokens": 3}),
         ("trainable_token_indices", [0]),
         ("use_bdlora", {"nblocks": 2}),
         ("use_qalora", True),
@@ -57,7 +60,19 @@ def assert_refused(source, checkpoint, *words, dtype=torch.float32):
 )
 def test_fields(checkpoint, plain, field, value):
     config, tensors = load(plain)
-    assert_refused((config | {field: value}, tensors), checkpoint, field)
+    assert_refused((config | {field: value, "peft_version": "9.0.0"}, tensors), checkpoint, field)
+
+
+@pytest.mark.parametrize("version", ["0.18.1", "0.18.0.dev0@1a2b3c", "0.22.0", "0.22.1.dev0", None, "new", 0.18])
+def test_unknown_fields_are_a_warning_only_under_a_known_version(checkpoint, plain, version):
+    config, tensors = load(plain)
+    config |= {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "peft_version": version}
+    if version in ("0.18.1", "0.18.0.dev0@1a2b3c", "0.22.0"):
+        served = describe((config, tensors), checkpoint)
+        assert served.digest == describe(plain, checkpoint).digest
+        assert "unsloth_training_method" in served.warnings[0] and "unsloth_load_in_4bit" in served.warnings[0]
+    else:
+        assert_refused((config, tensors), checkpoint, "unsloth_training_method", "remove it")
 
 
 @pytest.mark.parametrize("init", ["pissa", "pissa_niter_4", "olora", "OLoRA", "corda", "astra", "lora_ga"])
@@ -92,11 +107,18 @@ def test_configs(checkpoint, plain, fields, words):
     ("changes", "words"),
     [
         ({"base_model.model.score.weight": torch.ones(2, 64)}, ["score.weight"]),
-        ({f"{Q}.base_layer.bias": torch.ones(64)}, ["q_proj.base_layer.bias", "saved bias"]),
-        ({"base_model.model.model.norm.weight": torch.ones(64)}, ["norm.weight", "differs"]),
-        ({f"{EMBEDDING}.base_layer.weight": torch.ones(259, 64)}, ["embed_tokens.base_layer.weight", "differs"]),
-        ({f"{HEAD}.base_layer.weight": torch.ones(259, 64)}, ["lm_head.base_layer.weight", "differs"]),
-        ({f"{HEAD}.weight": torch.ones(260, 64)}, ["lm_head.weight", "resized vocabulary"]),
+        ({"base_model.model.v_head.weight": torch.ones(1, 64)}, ["v_head.weight", "remove it"]),
+        ({f"{Q}.base_layer.weight": torch.ones(64, 64)}, ["q_proj.base_layer.weight", "differs", "merge"]),
+        ({f"{Q}.base_layer.bias": torch.ones(63)}, ["q_proj.base_layer.bias", "[63]", "[64]"]),
+        ({f"{Q}.base_layer.bias": torch.ones(64), f"{Q}.bias": torch.zeros(64)}, ["q_proj", "collide"]),
+        ({f"{Q}.base_layer.bias": torch.full((64,), torch.inf)}, ["q_proj.base_layer.bias", "NaN"]),
+        ({"base_model.model.model.norm.weight": torch.full((64,), torch.nan)}, ["norm.weight", "NaN"]),
+        ({f"{HEAD}.weight": torch.full((260, 64), torch.nan)}, ["lm_head.weight", "NaN"]),
+        ({f"{HEAD}.weight": torch.ones(259, 64, dtype=torch.int8)}, ["lm_head.weight", "I8"]),
+        ({f"{HEAD}.weight": torch.ones(259, 32)}, ["lm_head.weight", "another model"]),
+        ({f"{HEAD}.weight": torch.ones(())}, ["lm_head.weight", "another model"]),
+        ({f"{HEAD}.weight": torch.ones(259 + 1025, 64)}, ["adds 1,025 tokens", "limit is 1,024"]),
+        ({f"{HEAD}.weight": torch.ones(259, 64), f"{EMBEDDING}.weight": torch.zeros(259, 64)}, ["ties them"]),
         ({f"{EMBEDDING}.lora_embedding_A": torch.ones(8, 260)}, ["lora_embedding_A", "resized vocabulary"]),
         ({f"{HEAD}.lora_B.weight": torch.ones(260, 8)}, ["lm_head.lora_B", "resized vocabulary"]),
         ({f"{EMBEDDING}.token_adapter.trainable_tokens_delta": torch.ones(1, 64)}, ["trainable_tokens_delta"]),

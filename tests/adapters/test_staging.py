@@ -16,7 +16,7 @@ from lora_cache.adapters.sources import open_source
 from lora_cache.errors import ResourceExhaustedError
 from lora_cache.models import tensor_file
 from lora_cache.models.checkpoint import Checkpoint
-from tests.adapters.forms import CONFIG, WEIGHTS, describe, digest, image
+from tests.adapters.forms import CONFIG, WEIGHTS, describe, digest, image, load
 from tests.support.tiny import make_adapter
 
 
@@ -32,9 +32,10 @@ def test_block_sizes_change_nothing(base, checkpoint, dora, tmp_path, monkeypatc
     torch.testing.assert_close(image(dora, checkpoint, torch.float32), whole[1], rtol=0, atol=1e-6)
 
 
-def test_sizing_needs_no_base_weights(base, checkpoint, dora, tmp_path):
+def test_sizing_a_lora_alone_needs_no_base_weights(base, checkpoint, dora, tmp_path):
     shutil.copy(base / "config.json", tmp_path)
-    with open_source(dora) as files:
+    config, tensors = load(dora)
+    with open_source((config, {name: tensor for name, tensor in tensors.items() if "lora_" in name})) as files:
         layout = prepare.read_layout(files, Checkpoint(str(tmp_path)))
     assert layout.piece_values == describe(dora, checkpoint).layout.piece_values
 

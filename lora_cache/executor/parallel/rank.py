@@ -73,9 +73,11 @@ def run_step(
         column = last_tokens.float()[:, None]  # float32 holds every token id exactly
         group.all_reduce(column)
         last_tokens = column.long().flatten()
-    shard = executor.kernels[model_index].spec.shard
+    kernels = executor.kernels[model_index]
+    shard = kernels.spec.shard
     assert shard is not None
-    return group.gather_logits(executor.forward(model_index, batch, last_tokens), shard)
+    logits = group.gather_logits(kernels.run(batch, last_tokens), shard)
+    return logits if shard.rank else kernels.with_saved_heads(logits, batch)
 
 
 def _plan_of_rank(rank: int, checkpoints: Sequence[Checkpoint], memory: MemoryPlan) -> MemoryPlan:

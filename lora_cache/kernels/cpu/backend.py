@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.device import allocate_ram
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.cpu import records
@@ -21,6 +22,7 @@ from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
+from lora_cache.kernels.saved import SAVED_HEAD_BYTES, has_saved_modules, saved_norm_tables
 from lora_cache.machine import usable_cores
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, Batch, Table
@@ -66,9 +68,9 @@ class CpuKernels(Kernels[Rows]):
     def workspace_bytes(cls, spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
         rotations = 4 * 4 * limits.max_batch_tokens * spec.head_size
         tables = limits.max_spans * (8 * -(-limits.max_model_len // BLOCK_TOKENS) + 64)
-        sampling = _SAMPLING_BYTES_PER_TOKEN_ID * spec.whole_vocab_size
+        sampling = _SAMPLING_BYTES_PER_TOKEN_ID * (spec.whole_vocab_size + MAX_ADDED_TOKENS)
         # Scratch for the most threads, so that the figure is the same on every machine.
-        scratch = MAX_THREADS * _scratch_bytes(spec)
+        scratch = MAX_THREADS * _scratch_bytes(spec) + SAVED_HEAD_BYTES
         collectives = gathering_bytes(spec, limits) + summing_bytes(spec, limits)
         return 4 * sum(_buffer_values(spec, limits).values()) + rotations + tables + sampling + scratch + collectives
 
@@ -112,6 +114,11 @@ class CpuKernels(Kernels[Rows]):
 
     def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
         batch = with_known_tokens(batch, last_tokens)
+        saved_tables: list[Table] = []
+        if has_saved_modules(batch):
+            batch, embeddings = self.saved.with_embeddings(batch)
+            offsets, starts = saved_norm_tables(batch, self.dtype.itemsize)
+            saved_tables = [embeddings, offsets, starts, starts[batch.output_rows]]
         if self.spec.shard:
             batch, foreign_rows = with_own_tokens(batch, self.spec.shard)
         rows, spans = len(batch.token_ids), batch.spans
@@ -127,12 +134,13 @@ class CpuKernels(Kernels[Rows]):
             tables.append(table)  # alive until the step is over
             return int(table.ctypes.data)
 
-        def row_set(count: int, segments: Table) -> tuple[int, ...]:
+        def row_set(count: int, segments: Table, norm_starts: int) -> tuple[int, ...]:
             tiles, row_tiles = _cut(segments, LORA_TILE_ROWS, FIRST_ROW), np.full(count, -1, np.int64)
             for index, (first_row, tile_rows) in enumerate(tiles[:, [FIRST_ROW, ROW_COUNT]].tolist()):
                 row_tiles[first_row : first_row + tile_rows] = index
-            return count, address(tiles), len(tiles), address(row_tiles)
+            return count, address(tiles), len(tiles), address(row_tiles), norm_starts
 
+        saved_embeddings, norm_offsets, all_starts, output_starts = list(map(address, saved_tables)) or (0, 0, 0, 0)
         layouts = [(address(layout.modules), address(layout.scales)) for layout in batch.layouts]
         step = _filled(
             self._constants,
@@ -145,8 +153,10 @@ class CpuKernels(Kernels[Rows]):
             output_rows=address(batch.output_rows),
             span_tiles=address(span_tiles),
             span_tile_count=len(span_tiles),
-            all=row_set(rows, batch.segments),
-            outputs=row_set(len(batch.output_rows), batch.output_segments),
+            norm_offsets=norm_offsets,
+            saved_embeddings=saved_embeddings,
+            all=row_set(rows, batch.segments, all_starts),
+            outputs=row_set(len(batch.output_rows), batch.output_segments, output_starts),
         )
         done = 0
         for after_phases, values, is_output, is_embedding in self._sums:
@@ -157,6 +167,16 @@ class CpuKernels(Kernels[Rows]):
             done = after_phases
         self._launch(self._phases[done:], step)
         return self._logits[: len(batch.output_rows)]
+
+    def widened(self, logits: Tensor, columns: int) -> Tensor:
+        if self.spec.shard:
+            return super().widened(logits, columns)
+        wide = self._view("delta", columns)[: len(logits)]  # The forward pass has no more use for this buffer.
+        wide.numpy()[:, : logits.shape[1]] = logits.numpy()
+        return wide
+
+    def final_states(self) -> Tensor:
+        return self._view("normed", self.spec.hidden_size)
 
     def close(self) -> None:
         for worker, inbox in self._workers.items():
@@ -258,9 +278,9 @@ class CpuKernels(Kernels[Rows]):
 
     def _norm(self, norm: Norm | None) -> tuple[float, ...]:
         if norm is None:
-            return 0, 0, 0, 0, 0
-        spec = norm.spec
-        return self._address(norm.weight), self._address(norm.bias), spec.size, spec.epsilon, spec.weight_offset
+            return 0, 0, 0, 0, 0, 0
+        spec, weight, bias = norm.spec, self._address(norm.weight), self._address(norm.bias)
+        return weight, bias, spec.size, norm.index, spec.epsilon, spec.weight_offset
 
     def _address(self, tensor: Tensor | None) -> int:
         self._kept_alive.append(tensor)
@@ -322,7 +342,7 @@ def _buffer_values(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
         "attended": tokens * attended,
         "activated": tokens * _stride(max(layer.mlp_down.inputs for layer in spec.layers)),
         "product": product,
-        "delta": product,
+        "delta": max(product, outputs * _stride(spec.vocab_size + MAX_ADDED_TOKENS)),
         "output_hidden": outputs * hidden,
         "output_attended": outputs * attended,
     }

@@ -47,10 +47,19 @@ def _combine(phase: Record, step: Record, tile: Pointer, y: Pointer, delta: Poin
 
 
 @kernel
-def _normalise(values: Pointer, norm: Record, arena: Pointer) -> None:
+def _saved_or_base(step: Record, norm_start: int, entry: int, base: int) -> int:
+    """Returns the address of a norm's weight or bias for one row."""
+    offset = ABSENT if norm_start == ABSENT else integers(step.norm_offsets)[norm_start + entry]
+    address: int = base if offset == ABSENT else step.arena + offset
+    return address
+
+
+@kernel
+def _normalise(values: Pointer, norm: Record, step: Record, norm_start: int, arena: Pointer) -> None:
     if not norm.weight:
         return
-    size, weight, offset = norm.size, stored(norm.weight, arena), norm.weight_offset
+    size, offset = norm.size, norm.weight_offset
+    weight = stored(_saved_or_base(step, norm_start, 2 * norm.index, norm.weight), arena)
     mean, squares = f32(0), f32(0)
     if norm.bias:
         for index in range(size):
@@ -62,7 +71,7 @@ def _normalise(values: Pointer, norm: Record, arena: Pointer) -> None:
     for index in range(size):
         values[index] = (values[index] - mean) * scale * (offset + weight[index])
     if norm.bias:
-        _add(values, stored(norm.bias, arena), size, f32(1))
+        _add(values, stored(_saved_or_base(step, norm_start, 2 * norm.index + 1, norm.bias), arena), size, f32(1))
 
 
 @kernel
@@ -72,13 +81,13 @@ def _copy(target: Pointer, source: Pointer, count: int, scale: np.float32) -> No
 
 
 @kernel
-def _finish_qkv(phase: Record, step: Record, row: int, heads: Pointer, arena: Pointer) -> None:
+def _finish_qkv(phase: Record, step: Record, row: int, norm_start: int, heads: Pointer, arena: Pointer) -> None:
     size, half = step.head_size, phase.rotated
     cos = floats(phase.rotations) + row * 2 * half
     sin = cos + half
     for index in range(step.query_heads + step.kv_heads):
         head = heads + index * size
-        _normalise(head, phase.first_norm if index < step.query_heads else phase.second_norm, arena)
+        _normalise(head, phase.first_norm if index < step.query_heads else phase.second_norm, step, norm_start, arena)
         for pair in range(half):
             low, high = head[pair], head[pair + half]
             head[pair], head[pair + half] = low * cos[pair] - high * sin[pair], high * cos[pair] + low * sin[pair]
@@ -119,20 +128,23 @@ def finish_row(phase: Record, step: Record, rows: Record, row: int, arena: Point
         if phase.linear.bias:
             _add(y, stored(phase.linear.bias, arena), outputs, f32(1))
 
+    norm_start = integers(rows.norm_starts)[row] if rows.norm_starts else ABSENT
     if kind == FINISH_EMBED:
+        if step.saved_embeddings and integers(step.saved_embeddings)[row] != ABSENT:
+            _copy(y, stored(step.arena + integers(step.saved_embeddings)[row], arena), outputs, f32(1))
         _copy(target, y, outputs, step.embedding_multiplier)
         if phase.position_embedding:
             positions = stored(phase.position_embedding, arena)
             _add(target, positions + integers(step.positions)[row] * outputs, outputs, f32(1))
     elif kind == FINISH_QKV:
-        _finish_qkv(phase, step, row, y, arena)
+        _finish_qkv(phase, step, row, norm_start, y, arena)
     elif kind == FINISH_UP:
         _activate(target, y, outputs, step.gated, step.gelu)
     elif kind in (FINISH_RESIDUAL, NORMALISE):
-        _normalise(y, phase.first_norm, arena)
+        _normalise(y, phase.first_norm, step, norm_start, arena)
         _add(hidden, y, outputs, f32(1))
         _copy(target, hidden, phase.second_norm.size, f32(1))
-        _normalise(target, phase.second_norm, arena)
+        _normalise(target, phase.second_norm, step, norm_start, arena)
     elif kind == FINISH_LOGITS and step.logit_softcap != 0:
         softcap(y, outputs, step.logit_softcap)
     elif kind == KEEP_OUTPUTS:

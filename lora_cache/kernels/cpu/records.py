@@ -20,7 +20,7 @@ def _record(integers: str, reals: str = "", **nested: np.dtype[Any]) -> np.dtype
 # Rows of float32, `stride` values apart.
 BUFFER = _record("address stride")
 # A `weight` of zero means that there is no norm, and a `bias` of zero that it is not centred.
-NORM = _record("weight bias size", "epsilon weight_offset")
+NORM = _record("weight bias size index", "epsilon weight_offset")
 # `widths` is a table with one entry for each of the `modules`.
 LINEAR = _record("weight bias inputs outputs first_target modules widths")
 
@@ -37,14 +37,16 @@ PHASE = _record(
 )
 
 # Either all the rows of the batch, or the output ones. `tiles` are segments cut to at most LORA_TILE_ROWS rows;
-# `row_tiles` gives each row's tile, or -1 for a row of the base model.
-ROW_SET = _record("count tiles tile_count row_tiles")
+# `row_tiles` gives each row's tile, or -1 for a row of the base model. `norm_starts` is zero in a step that has no
+# saved modules, as are `norm_offsets` and `saved_embeddings` below. kernels/saved.py describes the three.
+ROW_SET = _record("count tiles tile_count row_tiles norm_starts")
 
 STEP = _record(
     # The same in every step:
     "arena query_heads kv_heads head_size gated gelu threads scratch scratch_bytes "
     # `layouts` holds the addresses of each layout's modules and scales; `row_blocks` each row's KV block.
-    "token_ids positions row_blocks block_offsets piece_offsets layouts output_rows span_tiles span_tile_count",
+    "token_ids positions row_blocks block_offsets piece_offsets layouts output_rows span_tiles span_tile_count "
+    "norm_offsets saved_embeddings",
     "attention_scale attention_softcap logit_softcap embedding_multiplier",
     all=ROW_SET,
     outputs=ROW_SET,

@@ -12,7 +12,7 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
 from lora_cache.kernels.triton import workspace
 from lora_cache.kernels.triton.attention import attend, merge
-from lora_cache.kernels.triton.configs import Configs, norm_arguments, padded
+from lora_cache.kernels.triton.configs import Configs, padded
 from lora_cache.kernels.triton.expand import ExpandConfig, expand, expand_heads
 from lora_cache.kernels.triton.language import INTERPRETED
 from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
@@ -24,6 +24,7 @@ from lora_cache.kernels.triton.tables import (
     HEADER_ENTRIES,
     MAX_KEY_SPLITS,
     OUTPUT_PART,
+    SAVED_EMBEDDINGS,
     TOKEN_IDS,
     Step,
     StepShape,
@@ -85,12 +86,13 @@ class TritonKernels(Kernels[Rows]):
         self._processors = processors
         self._launch = partial(Launch, early=settings.launches_early)
         tile_tokens = self._configs.attention_tokens(decodes=True), self._configs.attention_tokens(decodes=False)
-        self.tiler = Tiler(spec, limits, settings, processors, *tile_tokens)
+        self.tiler = Tiler(spec, limits, settings, processors, *tile_tokens, dtype.itemsize)
         self._graph_shapes = workspace.graph_shapes(limits) if graphs else []
         self._arena_values = arena[: len(arena) - len(arena) % dtype.itemsize].view(dtype)
         self._rotations: dict[RopeSpec, Tensor] = {}
         self._buffers: dict[str, Tensor] = {}
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
+        self._has_run_saved_modules = False
         self.operations: list[Operation] = []
 
     @classmethod
@@ -125,13 +127,16 @@ class TritonKernels(Kernels[Rows]):
         if step.partial_rows > max_partial_rows(self.limits) or len(step.tables) > len(self._buffers["tables"]):
             if rows == 1:
                 raise LoraCacheError("a step's tables outgrow the limits that the kernels were prepared for")
-            first = self.run(some_rows(batch, 0, rows // 2), last_tokens).clone()
-            rest = self.run(some_rows(batch, rows // 2, rows), last_tokens).clone()
-            return torch.cat([first, rest], out=self.logits(batch))
+            logits, states = [], []
+            for half in (some_rows(batch, 0, rows // 2), some_rows(batch, rows // 2, rows)):
+                logits.append(self.run(half, last_tokens).clone())
+                states.append(self.final_states()[: len(half.output_rows)].clone())
+            torch.cat(states, out=self.final_states()[: len(batch.output_rows)])
+            return torch.cat(logits, out=self.logits(batch))
         _check_alignment(batch, self.spec.alignment_values * self.dtype.itemsize)
         with on_device(self.device):
             shape = self.stage(step)
-            self._finish_token_ids(step, last_tokens)
+            self._finish_token_ids(step, batch, last_tokens)
             if shape in self._graphs:
                 self._graphs[shape].replay()
             else:
@@ -143,11 +148,18 @@ class TritonKernels(Kernels[Rows]):
         upload(step.tables, self._buffers["tables"][: len(step.tables)])
         return next((shape for shape in self._graph_shapes if shape.covers(step.shape)), step.shape)
 
-    def _finish_token_ids(self, step: Step, last_tokens: Tensor | None) -> None:
-        """Fills in the last step's tokens, and then cuts the ids to a shard's. Both are done on the device."""
+    def _finish_token_ids(self, step: Step, batch: Batch, last_tokens: Tensor | None) -> None:
+        """Fills in the last step's tokens, finds saved embeddings and cuts the ids to a shard's, all on the device."""
         token_ids = self._buffers["tables"][int(step.tables[TOKEN_IDS.value]) :][: step.shape.rows]
         if last_tokens is not None:
             torch.where(token_ids < 0, last_tokens.take(token_ids.clamp(max=-1)), token_ids, out=token_ids)
+        if step.tables[SAVED_EMBEDDINGS.value + 1]:
+            offsets = self._buffers["tables"][int(step.tables[SAVED_EMBEDDINGS.value]) :]
+            self.saved.find_embeddings(batch, token_ids, offsets)
+            self._has_run_saved_modules = True
+        if self._has_run_saved_modules and last_tokens is not None:
+            # A row whose logits were not finite may have drawn another adapter's added token. Its result is dropped.
+            token_ids.clamp_(max=self.spec.whole_vocab_size - 1)
         if shard := self.spec.shard:
             foreign = torch.ne(
                 token_ids // shard.vocab_size, shard.rank, out=self._buffers["foreign_rows"][: len(token_ids)]
@@ -157,6 +169,16 @@ class TritonKernels(Kernels[Rows]):
     def logits(self, batch: Batch) -> Tensor:
         """Where the operations leave them."""
         return self._rows("logits", self.spec.vocab_size).values[: len(batch.output_rows)]
+
+    def widened(self, logits: Tensor, columns: int) -> Tensor:
+        if self.spec.shard:
+            return super().widened(logits, columns)
+        wide = self._rows("logits", columns).values[: len(logits)]
+        wide[:, : logits.shape[1]].copy_(logits.clone())  # The clone takes memory that sampling has not yet needed.
+        return wide
+
+    def final_states(self) -> Tensor:
+        return self._rows("normalised", self.spec.hidden_size).values
 
     def close(self) -> None:
         if self.arena.is_cuda:
@@ -186,7 +208,8 @@ class TritonKernels(Kernels[Rows]):
         arguments = (
             *self._sgmv_arguments(x, linear),
             *(self._multiply(x, linear), linear.bias, queries.values, attention.layer, rope and self._rotations[rope]),
-            *(*norm_arguments(attention.query_norm), *norm_arguments(attention.key_norm), config),
+            *self._configs.norm_arguments(attention.query_norm),
+            *(*self._configs.norm_arguments(attention.key_norm), config),
         )
         heads = spec.query_heads + 2 * spec.kv_heads
         self._add_expand(expand_heads, x, heads, arguments)
@@ -309,8 +332,8 @@ class TritonKernels(Kernels[Rows]):
         columns = padded(norm.spec.size)
         rows = max(_NORM_BLOCK_VALUES // columns, 1)
         arguments = (
-            *(self._buffers["tables"], hidden.part, hidden.values, out.values, *norm_arguments(norm)),
-            *(update, *norm_arguments(update_norm), rows, columns),
+            *(self._buffers["tables"], self._arena_values, hidden.part, hidden.values, out.values),
+            *(*self._configs.norm_arguments(norm), update, *self._configs.norm_arguments(update_norm), rows, columns),
         )
         warps = min(max(columns // 512, 4), 16)
         self.operations.append(

@@ -21,17 +21,17 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), _LEAST_DOT_SIZE)
 
 
-def norm_arguments(norm: Norm | None) -> tuple[object, ...]:
-    if norm is None:
-        return None, None, None
-    return norm.weight, norm.bias, NormConfig(norm.spec.size, norm.spec.epsilon, norm.spec.weight_offset)
-
-
 @dataclass(frozen=True)
 class Configs:
     spec: ModelSpec
     itemsize: int
     settings: LaunchSettings
+
+    def norm_arguments(self, norm: Norm | None) -> tuple[object, ...]:
+        if norm is None:
+            return None, None, 0, None
+        config = NormConfig(norm.spec.size, norm.spec.epsilon, norm.spec.weight_offset, self.spec.alignment_values)
+        return norm.weight, norm.bias, norm.index, config
 
     def shrink(self, linear: Linear) -> ShrinkConfig:
         settings, lanes = self.settings, padded(len(linear.widths) * RANK_BLOCK.value)

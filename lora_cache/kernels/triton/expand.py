@@ -15,10 +15,12 @@ from lora_cache.kernels.triton.language import (
     load_float,
     load_int,
     loop,
+    optional_items,
+    or_saved,
     softcap,
     store,
 )
-from lora_cache.kernels.triton.norm import normalised
+from lora_cache.kernels.triton.norm import SavedNorms, normalised
 from lora_cache.kernels.triton.sgmv import PER_LAUNCH, Lora, add_lora, work_list
 
 
@@ -100,6 +102,9 @@ def _expand_tiles(
             base_rows = base + rows * width * (2 if config.gated else 1)
 
         y = _projected(lora, tile, base_rows, in_tile, bias, 0, 0, columns, inside, config)
+        if config.looks_up:
+            saved = optional_items(lora.tables, lora.tables + t.SAVED_EMBEDDINGS, rows, in_tile)
+            y = or_saved(y, lora.arena, saved[:, None], columns[None, :], inside[None, :], config.alignment)
         y = softcap(_activated(y * config.multiplier, config), config.softcap)
         if config.gated:
             y *= _projected(lora, tile, base_rows, in_tile, bias, 1, width, columns, inside, config)
@@ -121,11 +126,11 @@ def _activated(x, config: tl.constexpr):
     return x
 
 
-@triton.jit(do_not_specialize=[*PER_LAUNCH, "layer"])
+@triton.jit(do_not_specialize=[*PER_LAUNCH, "layer", "query_index", "key_index"])
 def expand_heads(
     tables, arena, partials, part, first_target, inputs, base, bias, queries, layer, rotations,
-    query_weight, query_bias, query_norm: tl.constexpr, key_weight, key_bias, key_norm: tl.constexpr,
-    config: tl.constexpr,
+    query_weight, query_bias, query_index, query_norm: tl.constexpr,
+    key_weight, key_bias, key_index, key_norm: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
     """Splits adapted base + bias into heads, applies head norms and RoPE, and stores queries, keys and values.
 
@@ -136,7 +141,7 @@ def expand_heads(
     for long in tl.static_range(2):
         _expand_head_tiles(
             lora, base, bias, queries, layer, rotations,
-            query_weight, query_bias, query_norm, key_weight, key_bias, key_norm,
+            query_weight, query_bias, query_index, query_norm, key_weight, key_bias, key_index, key_norm,
             config.tile_rows if long else 1, config.tile_heads if long else config.vector_heads, config,
         )  # fmt: skip
 
@@ -144,7 +149,8 @@ def expand_heads(
 @inline
 def _expand_head_tiles(
     lora, base, bias, queries, layer, rotations,
-    query_weight, query_bias, query_norm: tl.constexpr, key_weight, key_bias, key_norm: tl.constexpr,
+    query_weight, query_bias, query_index, query_norm: tl.constexpr,
+    key_weight, key_bias, key_index, key_norm: tl.constexpr,
     tile_rows: tl.constexpr, block_heads: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
     tiles, count, turn = work_list(lora, t.EXPAND_VECTORS, t.EXPAND_TILES, tile_rows)
@@ -175,10 +181,12 @@ def _expand_head_tiles(
         positions = _row_entries(lora.tables, t.POSITIONS, line_rows, live).to(tl.int32)
         if query_weight is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
             if kind == 0:
-                y = normalised(y, query_weight, query_bias, query_norm)
+                y = normalised(
+                    y, query_weight, query_bias, query_index, query_norm, _saved_norms(lora, line_rows, live)
+                )
         if key_weight is not None:  # noqa: SIM102
             if kind == 1:
-                y = normalised(y, key_weight, key_bias, key_norm)
+                y = normalised(y, key_weight, key_bias, key_index, key_norm, _saved_norms(lora, line_rows, live))
         if rotations is not None:  # noqa: SIM102
             if kind < 2:
                 y = _rotated(y, rotations + positions * (2 * config.frequencies), config.frequencies)
@@ -190,6 +198,12 @@ def _expand_head_tiles(
             kv_blocks_at = _row_entries(lora.tables, t.ROW_BLOCKS, line_rows, live)
             targets = in_arena(lora.arena, kv_blocks_at, slots * size, config.alignment)
         store(targets[:, None] + values, y, live[:, None] & (values < size))
+
+
+@inline
+def _saved_norms(lora, rows, live):
+    starts = optional_items(lora.tables, lora.tables + lora.part + t.SAVED_NORMS, rows, live)
+    return SavedNorms(lora.tables, lora.arena, starts[:, None])
 
 
 @inline

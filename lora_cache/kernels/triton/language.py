@@ -96,6 +96,20 @@ def load_int(pointer):
 
 
 @inline
+def optional_items(tables, entry, rows, live):
+    """Loads each row's item from the list whose header entries are at `entry`. An empty list gives -1."""
+    return tl.load(tables + load_int(entry) + rows, mask=live & (rows < load_int(entry + 1)), other=-1)
+
+
+@inline
+def or_saved(values, arena, byte_offsets, columns, inside, alignment: tl.constexpr):
+    """Replaces each row of values whose offset is not negative with the vector at that offset of the arena."""
+    saved = byte_offsets >= 0
+    vectors = in_arena(arena, tl.maximum(byte_offsets, 0), 0, alignment)
+    return tl.where(saved, load_float(vectors + columns, saved & inside), values)
+
+
+@inline
 def store(pointers, values, mask):
     tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask=mask)
 

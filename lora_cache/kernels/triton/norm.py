@@ -1,12 +1,21 @@
 """RMSNorm and LayerNorm."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from lora_cache.kernels.triton import tables as t
-from lora_cache.kernels.triton.language import SUM, follow_earlier_kernels, inline, load_float, load_int, store
+from lora_cache.kernels.triton.language import (
+    SUM,
+    follow_earlier_kernels,
+    inline,
+    load_float,
+    load_int,
+    optional_items,
+    or_saved,
+    store,
+)
 
 
 class NormConfig(NamedTuple):
@@ -15,26 +24,42 @@ class NormConfig(NamedTuple):
     size: int
     epsilon: float
     weight_offset: float
+    alignment: int
+
+
+class SavedNorms(NamedTuple):
+    """Where each row finds the norms that its adapter has saved."""
+
+    tables: Any
+    arena: Any
+    starts: Any  # a column of items from SAVED_NORMS
 
 
 @inline
-def normalised(x, weight, bias, config: tl.constexpr):
+def _vector(base, saved, entry, columns, inside, alignment: tl.constexpr):
+    """Loads a norm's weight or bias for each row."""
+    offsets = tl.load(saved.tables + saved.starts + entry, mask=saved.starts >= 0, other=-1)
+    return or_saved(load_float(base + columns, inside), saved.arena, offsets, columns, inside, alignment)
+
+
+@inline
+def normalised(x, weight, bias, index, config: tl.constexpr, saved):
     """Of each row of x, which is float32 and zero past the norm's size."""
     columns = tl.arange(0, x.shape[1])[None, :]
     inside = columns < config.size
     if bias is not None:
         x = tl.where(inside, x - tl.reduce(x, 1, SUM)[:, None] / config.size, 0.0)
     x *= tl.rsqrt(tl.reduce(x * x, 1, SUM) / config.size + config.epsilon)[:, None]
-    x *= load_float(weight + columns, inside) + config.weight_offset
+    x *= _vector(weight, saved, 2 * index, columns, inside, config.alignment) + config.weight_offset
     if bias is not None:
-        x += load_float(bias + columns, inside)
+        x += _vector(bias, saved, 2 * index + 1, columns, inside, config.alignment)
     return x
 
 
-@triton.jit(do_not_specialize=["part"])
+@triton.jit(do_not_specialize=["part", "index", "update_index"])
 def add_and_normalise(
-    tables, part, hidden, out, weight, bias, config: tl.constexpr,
-    update, update_weight, update_bias, update_config: tl.constexpr,
+    tables, arena, part, hidden, out, weight, bias, index, config: tl.constexpr,
+    update, update_weight, update_bias, update_index, update_config: tl.constexpr,
     block_rows: tl.constexpr, block_columns: tl.constexpr,
 ):  # fmt: skip
     """hidden += update_norm(update), if there is one; out = norm(hidden).
@@ -45,11 +70,12 @@ def add_and_normalise(
     rows = tl.program_id(0).to(tl.int64) * block_rows + tl.arange(0, block_rows)[:, None]
     columns = tl.arange(0, block_columns)[None, :]
     offsets, mask = rows * config.size + columns, (rows < load_int(tables + part + t.ROWS)) & (columns < config.size)
+    saved = SavedNorms(tables, arena, optional_items(tables, tables + part + t.SAVED_NORMS, rows, True))
     x = load_float(hidden + offsets, mask)
     if update is not None:
         addend = load_float(update + offsets, mask)
         if update_weight is not None:
-            addend = normalised(addend, update_weight, update_bias, update_config)
+            addend = normalised(addend, update_weight, update_bias, update_index, update_config, saved)
         x += addend
         store(hidden + offsets, x, mask)
-    store(out + offsets, normalised(x, weight, bias, config), mask)
+    store(out + offsets, normalised(x, weight, bias, index, config, saved), mask)

@@ -169,7 +169,7 @@ def add_lora(y, lora, tile, module, columns, inside, config: tl.constexpr):
     rank, b_offset = load_int(entry + t.RANK), tl.load(entry + t.ROW_OFFSET) + lora.inputs
     gain_offset, bias_offset = load_int(entry + t.GAIN_OFFSET), load_int(entry + t.BIAS_OFFSET)
     scale = load_int(entry + t.SCALE).to(tl.float32, bitcast=True)
-    if rank > 0:
+    if (rank > 0) | (bias_offset >= 0):  # a trained bias may have no LoRA beside it
         delta = tl.full(y.shape, 0.0, tl.float32)
         for first_rank in loop(0, rank, t.RANK_BLOCK, num_stages=1):
             if y.shape[0] == 1:

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from lora_cache.adapters import layout as layouts
 from lora_cache.adapters.config import MAX_RANK
+from lora_cache.kernels.saved import has_saved_modules, saved_norm_tables
 from lora_cache.kernels.triton.launch_table import LaunchSettings
 from lora_cache.models.spec import ModelSpec
 from lora_cache.step import batch as batches
@@ -33,10 +34,13 @@ def _constants(*values: int) -> list[tl.constexpr]:
 RANK_BLOCK, MAX_SHRINK_SPLITS, MAX_KEY_SPLITS, KEYS_IN_BLOCK = _constants(16, 16, 32, BLOCK_TOKENS)
 
 # The header. A list takes two entries: where it starts, and how many items it has.
-TOKEN_IDS, POSITIONS, ROW_BLOCKS, PREFILL_TILES, DECODE_TILES, MERGES = _constants(*range(0, 12, 2))
+TOKEN_IDS, POSITIONS, ROW_BLOCKS, PREFILL_TILES, DECODE_TILES, MERGES, SAVED_EMBEDDINGS = _constants(*range(0, 14, 2))
 # Then comes a part for the SGMV over all rows, and one for that over the output rows.
 EXPAND_VECTORS, EXPAND_TILES, SHRINK_VECTORS, SHRINK_TILES, SHRINK_SPLITS, ROWS = _constants(0, 2, 4, 6, 8, 9)
-ALL_ROWS_PART, OUTPUT_PART, HEADER_ENTRIES = 12, 22, 32
+# This list and SAVED_EMBEDDINGS have an item for each row, or none in a step that has no saved modules. An item is
+# where the offsets of the row's saved norms start in the tables, or the offset of its saved embedding, or else -1.
+SAVED_NORMS = tl.constexpr(10)
+ALL_ROWS_PART, OUTPUT_PART, HEADER_ENTRIES = 14, 26, 38
 # The output rows' numbers follow the header, at a fixed place, because torch gathers them.
 
 # An SGMV tile: consecutive rows of one adapter. A vector is a tile of one row. Shrink has one for each block of ranks.
@@ -88,8 +92,9 @@ def max_table_entries(limits: BatchLimits, spec: ModelSpec) -> int:
     sgmv = 2 * (tiles + (tiles * _USUAL_RANK + MAX_RANK) // RANK_BLOCK.value) * TILE_COLUMNS.value
     attention = (rows + split_slots(spec.query_heads)) * (ATTENTION_COLUMNS.value + MERGE_COLUMNS.value)
     for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK + len(spec.targets) * MODULE_COLUMNS.value
+    for_each_request += 1 + 2 * len(spec.norms)  # for saved modules
     return int(
-        HEADER_ENTRIES + limits.max_output_rows + 3 * rows + sgmv + attention + (requests + 1) * for_each_request
+        HEADER_ENTRIES + 2 * limits.max_output_rows + 5 * rows + sgmv + attention + (requests + 1) * for_each_request
     )
 
 
@@ -117,6 +122,7 @@ class Tiler:
     processors: int
     decode_tokens: int  # the most in an attention tile of each kind
     prefill_tokens: int
+    value_bytes: int
 
     @property
     def wanted_attention_tiles(self) -> int:
@@ -129,10 +135,13 @@ class Tiler:
         writer.append(batch.output_rows)
         writer.append(np.zeros(self.limits.max_output_rows - output_count, np.int64))
         prefills = self._add_attention(writer, batch)
+        if has_saved_modules(batch):
+            self._add_saved(writer, batch)
 
         modules = np.zeros((1 + len(batch.layouts), len(self.spec.targets), MODULE_COLUMNS.value), np.int64)
         for table, layout in zip(modules[1:], batch.layouts, strict=True):  # the first, of rank 0, is the base model's
             table[:, : SCALE.value], table[:, SCALE.value] = layout.modules, layout.scales.view(np.int32)
+        modules[0, :, GAIN_OFFSET.value : SCALE.value] = layouts.ABSENT
         starts = writer.append(modules), writer.append(batch.piece_offsets)
         ranks = np.array([0, *(layout.max_rank for layout in batch.layouts)])
         partial_rows = max(
@@ -141,6 +150,14 @@ class Tiler:
         )
         shape = StepShape(len(batch.token_ids), output_count, prefills, bool(batch.layouts))
         return Step(np.concatenate(writer.parts), shape, partial_rows)
+
+    def _add_saved(self, writer: _Writer, batch: Batch) -> None:
+        """Adds the saved norms, and room for the saved embeddings, which are found once the device has the tokens."""
+        offsets, starts = saved_norm_tables(batch, self.value_bytes)
+        starts[starts != layouts.ABSENT] += writer.append(offsets)
+        writer.add_list(SAVED_NORMS, starts, ALL_ROWS_PART)
+        writer.add_list(SAVED_NORMS, starts[batch.output_rows], OUTPUT_PART)
+        writer.add_list(SAVED_EMBEDDINGS, np.full_like(starts, layouts.ABSENT))
 
     def _add_sgmv(
         self, writer: _Writer, part: int, segments: Table, rows: int, ranks: Table, modules: int, pieces: int

@@ -2,6 +2,7 @@
 
 import torch
 
+from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes
 from lora_cache.kernels.triton import tables
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES
@@ -47,7 +48,7 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "activated": (rows * max(layer.mlp_down.inputs for layer in spec.layers), dtype),
         "output_attended": (outputs * queries, dtype),
         "output_hidden": (outputs * hidden, torch.float32),
-        "logits": (outputs * spec.vocab_size, torch.float32),
+        "logits": (outputs * (spec.vocab_size + MAX_ADDED_TOKENS), torch.float32),
     }
 
 
@@ -73,7 +74,8 @@ def graph_shapes(limits: BatchLimits) -> list[StepShape]:
 
 def serving_bytes(spec: ModelSpec, limits: BatchLimits) -> int:
     """The part of the workspace that torch allocates only while serving."""
-    return sampling_bytes(limits, spec.whole_vocab_size) + gathering_bytes(spec, limits) + _CUBLAS_BYTES
+    sampling = sampling_bytes(limits, spec.whole_vocab_size + MAX_ADDED_TOKENS)
+    return sampling + gathering_bytes(spec, limits) + _CUBLAS_BYTES
 
 
 def workspace_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:

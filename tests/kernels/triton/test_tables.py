@@ -40,7 +40,9 @@ def random_batch(rng, longest_span):
 def tiler_for(spec, processors=H100_PROCESSORS):
     settings = launch_settings((9, 0))
     configs = Configs(spec, torch.bfloat16.itemsize, settings)
-    return t.Tiler(spec, LIMITS, settings, processors, configs.attention_tokens(True), configs.attention_tokens(False))
+    return t.Tiler(
+        spec, LIMITS, settings, processors, configs.attention_tokens(True), configs.attention_tokens(False), 2
+    )
 
 
 def items_of(tables, columns, *entries):
