@@ -39,9 +39,7 @@ class LaunchSettings:
 # By compute capability. A GPU without a row takes the defaults, which fit the least shared memory of any since sm_80.
 LAUNCH_TABLE: dict[tuple[int, int], LaunchSettings] = {
     (8, 0): LaunchSettings(prefill_lines=128, prefill_warps=8),
-    (9, 0): LaunchSettings(
-        expand_programs=4, vector_columns=1024, prefill_lines=128, prefill_key_bytes=16384, prefill_warps=8
-    ),
+    (9, 0): LaunchSettings(vector_columns=1024, prefill_lines=128, prefill_key_bytes=16384, prefill_warps=8),
 }
 
 
