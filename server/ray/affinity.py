@@ -19,13 +19,21 @@ Report = Mapping[str, Any]  # A report is a replica's routing stats. It is empty
 FAILED: Report = {"failed": True}
 
 
+def routing_id(key: int) -> int:
+    """Returns the 64 bits by which an adapter is routed: the operator's task id, or a hash of a tenant's key."""
+    return key if key < 2**64 else int.from_bytes(hashlib.blake2b(hex(key).encode(), digest_size=8).digest())
+
+
 def report_of(device_ids: Iterable[int], host_ids: Iterable[int]) -> Report:
     """Returns a report of the adapters that a replica holds.
 
     The ids are packed because Ray sends every report to every front, and sorted so that a front can search them in
     place.
     """
-    return {"device": array("Q", sorted(device_ids)), "host": array("Q", sorted(host_ids))}
+    return {
+        "device": array("Q", sorted(map(routing_id, device_ids))),
+        "host": array("Q", sorted(map(routing_id, host_ids))),
+    }
 
 
 def _holds(report: Report, tier: str, task_id: int) -> bool:

@@ -39,6 +39,7 @@ class Config(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     adapter_root: _Text | None = None
+    tenants: _Text | None = None
     host: _Text = DEFAULT_HOST
     port: _Port = DEFAULT_PORT
     http_port: _Port | Literal["off"] = 8000
@@ -73,6 +74,8 @@ def parse_config(args: dict[str, Any]) -> Config:
         raise InvalidArgumentError(f"args.{first['loc'][0]}: {first['msg'].lower()}") from None
     if not os.path.isabs(config.adapter_store):
         raise InvalidArgumentError("args.adapter_store must be an absolute path, to one folder that every node mounts")
+    if config.tenants is not None and not os.path.isabs(config.tenants):
+        raise InvalidArgumentError("args.tenants must be an absolute path, to a file that every node has")
     if config.device not in ("auto", "cpu", "cuda", "cuda:0"):
         raise InvalidArgumentError("args.device must be auto, cpu or cuda: Ray picks each replica's GPUs")
     for name in _COUNTS:
@@ -106,9 +109,9 @@ def access_flags(config: Config, host: str) -> dict[str, Any]:
     """
     keys = {name: os.environ.get(f"LORA_CACHE_{name.upper()}") for name in ("api_key", "admin_key")}
     # The error that `serve` gives says to set --api-key, which would lead people to put a key in the config file.
-    if keys["api_key"] is None and not config.allow_unauthenticated and not is_only_loopback(host):
+    if keys["api_key"] is None and not (config.tenants or config.allow_unauthenticated or is_only_loopback(host)):
         raise InvalidArgumentError(
             f"{host} is not loopback, and this node has no key, so anyone who reaches it could use the server: "
             "set LORA_CACHE_API_KEY where each node starts Ray, or `allow_unauthenticated: true` in args"
         )
-    return keys | {"allow_unauthenticated": config.allow_unauthenticated}
+    return keys | {"tenants": config.tenants, "allow_unauthenticated": config.allow_unauthenticated}

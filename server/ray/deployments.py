@@ -6,6 +6,7 @@ errors and streams that a single server's do, and no token passes through Ray's 
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 from typing import Any
 
@@ -17,10 +18,10 @@ from ray.serve.handle import DeploymentHandle
 import lora_cache
 from lora_cache.engine import handle_of
 from lora_cache.errors import LoraCacheError
-from server.commands.serve import allow_many_connections, build_fronts
+from server.commands.serve import allow_many_connections, build_fronts, reload_tenants
 from server.gc_tuning import tune_gc_for_serving
 from server.logs import log_to_stderr, logging_in_background
-from server.ray.affinity import FAILED, Addresses, AffinityRouter, Report, report_of
+from server.ray.affinity import FAILED, Addresses, AffinityRouter, Report, report_of, routing_id
 from server.ray.config import Config, access_flags, parse_config
 from server.ray.grpc_relay import GrpcRelay
 from server.ray.http_relay import HttpRelay
@@ -68,6 +69,18 @@ class _Server:
         log_to_stderr(config.log_level.upper(), as_json=config.log_format == "json")
         allow_many_connections()
         self._fronts = build_fronts(host, **access_flags(config, host), **flags)
+        self._tenants, self._tenants_stamp = self._fronts.context.access.tenants, b""
+
+    def _follow_tenants(self) -> None:
+        """Reads the tenants file again if it has changed. Ray gives no way to send all its processes a SIGHUP."""
+        if self._tenants:
+            try:
+                stamp = hashlib.sha256(self._tenants.path.read_bytes()).digest()
+            except OSError:
+                stamp = b"unreadable"
+            if stamp != self._tenants_stamp:
+                self._tenants_stamp = stamp
+                reload_tenants(self._tenants)
 
     def __del__(self) -> None:
         """Drains and stops the server. Serve calls this once it has stopped sending new calls here."""
@@ -88,7 +101,11 @@ class Replica(_Server):
         super().__init__(config, host=host, port=0, http_port="0", adapter_root=config.adapter_root)
         self._engine = self._open.enter_context(
             lora_cache.Engine(
-                config.model, adapter_store=config.adapter_store, shared_store=True, **config.engine_settings
+                config.model,
+                adapter_store=config.adapter_store,
+                shared_store=True,
+                tenants=self._tenants,
+                **config.engine_settings,
             )
         )
         self._listen()
@@ -107,14 +124,19 @@ class Replica(_Server):
             return FAILED
 
     async def check_health(self) -> None:
+        await asyncio.to_thread(self._follow_tenants)
         if failure := handle_of(self._engine).failure:
             raise RuntimeError(str(failure))
 
-    async def task_id_of(self, name: str) -> int | None:
-        if (task_id := handle_of(self._engine).known_task_id(name)) is None:
-            with contextlib.suppress(LoraCacheError):
-                return await asyncio.to_thread(handle_of(self._engine).task_id_of, name)
-        return task_id
+    async def routing_id_of(self, tenant: str, id_or_name: int | str) -> int | None:
+        try:
+            engine = handle_of(self._engine.as_tenant(tenant))
+            task_id = engine.known_task_id(id_or_name) if isinstance(id_or_name, str) else id_or_name
+            if task_id is None:
+                task_id = await asyncio.to_thread(engine.task_id_of, str(id_or_name))
+        except LoraCacheError:
+            return None
+        return routing_id(engine.key_of(task_id))
 
 
 class Front(_Server):
@@ -148,6 +170,7 @@ class Front(_Server):
 
     async def _watch(self) -> None:
         while True:
+            await asyncio.to_thread(self._follow_tenants)
             was_ready = self.ready
             await self._replicas.refresh()
             if self.ready != was_ready:

@@ -2,24 +2,26 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from lora_cache import wire
 from lora_cache.client.common import Target
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.v1 import lora_cache_pb2 as pb
+from server.caller import REQUEST_ID_HEADER, current_request_id
 from server.context import ServerContext
 from server.grpc.calls import Call, authorization, rpc
 from server.grpc.front import SERVICE_NAME
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
-from server.ray.totals import from_each, total_stats
+from server.ray.totals import from_each, total_stats, total_usage
 from server.staging import stall_limit
 
 _METHODS = pb.DESCRIPTOR.services_by_name["LoraCache"].methods_by_name
@@ -29,6 +31,15 @@ _CHANNEL_OPTIONS = {
     "grpc.keepalive_time_ms": 20_000,  # Pings are needed because a lost machine closes no connection.
     "grpc.http2.max_pings_without_data": 0,
 }
+
+
+def _total_usage(by_replica: Mapping[str, pb.GetUsageResponse]) -> pb.GetUsageResponse:
+    tenants: Any = total_usage(asdict(each) for answer in by_replica.values() for each in wire.decode_usage(answer))
+    return pb.GetUsageResponse(tenants=tenants)
+
+
+# These calls go to every replica, and the answers are added up.
+_TOTALS: dict[str, Callable[[Any], Message]] = {"GetCacheStats": total_stats, "GetUsage": _total_usage}
 
 
 class _Connection:
@@ -59,21 +70,23 @@ class GrpcRelay:
             async with stall_limit():
                 if not isinstance(first := await call.read(), bytes):
                     raise InvalidArgumentError("the call has no request")
-            if method.name == "GetCacheStats":
-                return await call.write(await self._stats(call))
+            if method.name in _TOTALS:
+                return await call.write(await self._total(method, call))
             async with self._replicas.choose(_adapter_of(method, first)) as (replica, addresses):
                 connection = await self._connect(replica, addresses)
                 with connection.target.calling():
                     await (_pass_upload if method.client_streaming else _pass_call)(connection, method, first, call)
 
-    async def _stats(self, call: Call) -> bytes:
-        async def ask(replica: str, addresses: Addresses) -> pb.CacheStats:
+    async def _total(self, method: MethodDescriptor, call: Call) -> bytes:
+        async def ask(replica: str, addresses: Addresses) -> Any:
             connection = await self._connect(replica, addresses)
             with connection.target.calling():
-                send = connection.channel.unary_unary(_path(_METHODS["GetCacheStats"]))
-                return pb.CacheStats.FromString(await send(b"", metadata=_metadata(call)))
+                send = connection.channel.unary_unary(_path(method))
+                answer = await send(b"", metadata=_metadata(call))
+                return message_factory.GetMessageClass(method.output_type).FromString(answer)
 
-        return total_stats(await from_each(self._replicas.running, ask)).SerializeToString()
+        total = await asyncio.to_thread(_TOTALS[method.name], await from_each(self._replicas.running, ask))
+        return total.SerializeToString()
 
     async def _connect(self, replica: str, addresses: Addresses) -> _Connection:
         """Returns the connection to a replica. Opening a new one also closes those to replicas that have gone."""
@@ -136,4 +149,5 @@ def _path(method: MethodDescriptor) -> str:
 
 
 def _metadata(call: Call) -> tuple[tuple[str, str], ...]:
-    return (("authorization", key),) if (key := authorization(call)) else ()
+    passed = {"authorization": authorization(call), REQUEST_ID_HEADER: current_request_id.get()}
+    return tuple((name, value) for name, value in passed.items() if value)

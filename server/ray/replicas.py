@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.errors import UnavailableError
 from lora_cache.validation import parse_task_id
+from server.caller import current_tenant
 from server.ray.affinity import Addresses, Loads, Placement
 
 _CHOICE_SECONDS = 10
@@ -27,12 +28,12 @@ class Replicas:
         self.running: dict[str, Addresses] = {}  # This is keyed by replica id, and is as of the last `refresh`.
         self.loads = Loads()
         self._handle = handle
-        self._task_ids: TTLCache[str, int | None] = TTLCache(_MOST_NAMES, _NAME_SECONDS)
+        self._task_ids: TTLCache[tuple[str, int | str], int | None] = TTLCache(_MOST_NAMES, _NAME_SECONDS)
 
     @contextlib.asynccontextmanager
     async def choose(self, adapter: int | str | None) -> AsyncIterator[tuple[str, Addresses]]:
         """Chooses a replica for this task id or name. The call counts as that replica's load until the block ends."""
-        placement = Placement(await self._task_id(adapter) if isinstance(adapter, str) else adapter, self.loads)
+        placement = Placement(None if adapter is None else await self._routing_id(adapter), self.loads)
         try:
             yield await self._place(placement)
         finally:
@@ -63,12 +64,16 @@ class Replicas:
         except (TimeoutError, RayServeException):
             raise UnavailableError("no replica answers: see `serve status`") from None
 
-    async def _task_id(self, id_or_name: str) -> int | None:
-        if (task_id := parse_task_id(id_or_name)) is not None or not 0 < len(id_or_name) <= MAX_NAME_LENGTH:
+    async def _routing_id(self, id_or_name: int | str) -> int | None:
+        """Asks a replica what the caller means. A tenant's task id may be its own adapter's, or a shared one's."""
+        tenant = current_tenant.get()
+        task_id = parse_task_id(id_or_name) if isinstance(id_or_name, str) else id_or_name
+        if (task_id is not None and not tenant) or not 0 < len(str(id_or_name)) <= MAX_NAME_LENGTH:
             return task_id
+        asked = tenant, id_or_name if task_id is None else task_id
         with contextlib.suppress(KeyError):
-            return self._task_ids[id_or_name]
+            return self._task_ids[asked]
         with contextlib.suppress(TimeoutError, RayError, RayServeException):
             async with asyncio.timeout(_LOOKUP_SECONDS):
-                self._task_ids[id_or_name] = task_id = await self._handle.task_id_of.remote(id_or_name)
+                self._task_ids[asked] = task_id = await self._handle.routing_id_of.remote(*asked)
         return task_id

@@ -1,12 +1,13 @@
-"""Combines each replica's stats and metrics into those of the whole deployment."""
+"""Combines each replica's stats, usage and metrics into those of the whole deployment."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lora_cache.catalog.usage import Counts
 from lora_cache.errors import UnavailableError
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.ray.affinity import Addresses
@@ -55,6 +56,19 @@ def _add(total: Any, other: Any) -> None:
             _add(getattr(total, field.name), value)
         elif isinstance(value, int | float) and not field.enum_type and field.name not in _SAME_ON_ALL:
             setattr(total, field.name, getattr(total, field.name) + value)
+
+
+def total_usage(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Sums the replicas' rows of usage, tenants or adapters, that differ only in their counts."""
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(name) for name in ("tenant", "lora_task_id", "name", "shared")), []).append(row)
+    totals = []
+    for group in groups.values():
+        totals.append(total := group[0] | {name: sum(row[name] for row in group) for name in Counts._fields})
+        if "adapters" in total:
+            total["adapters"] = total_usage(adapter for row in group for adapter in row["adapters"])
+    return totals
 
 
 class _Families(dict[str, Metric]):

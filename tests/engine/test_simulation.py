@@ -139,7 +139,7 @@ def evict_the_most_recently_used(patch):
 
 
 def evict_an_adapter_before_kv(patch):
-    patch(HostTier, "next_victim", lambda self: next(iter([*self.idle_adapters, *self.idle_blocks])))
+    patch(HostTier, "next_victim", lambda self, _: next(iter([*self.idle_adapters, *self.idle_blocks])))
 
 
 def never_free_a_replaced_version(patch):

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.writer import Upload
 from lora_cache.errors import LoraCacheError, ResourceExhaustedError
+from lora_cache.owners import OPERATOR, adapter_key
 from tests.support.simulator.adapters import Prepared
 from tests.support.simulator.threads import Thread, ThreadPool
 
@@ -42,15 +43,16 @@ class Administrator:
 
         return self._begin(change)
 
-    def upload(self, model, description, lora_task_id, name, replace):
+    def upload(self, model, description, lora_task_id, name, replace, owner=OPERATOR):
         def change():
             self._uploading = description.digest
             try:
                 prepared = Prepared(self._rig, description)
-                adapter = self._admin.upload(Upload(model, description, prepared, lora_task_id, name, replace))
+                adapter = self._admin.upload(Upload(model, description, prepared, lora_task_id, name, replace, owner))
             except OSError as error:
-                if lora_task_id not in self._rig.ids():  # the upload had taken the old version's bytes
-                    self._pins.pop(lora_task_id, None)
+                key = adapter_key(owner.name, lora_task_id)
+                if key not in self._rig.ids():  # the upload had taken the old version's bytes
+                    self._pins.pop(key, None)
                 raise LoraCacheError(error.strerror) from None
             finally:
                 self._uploading = None

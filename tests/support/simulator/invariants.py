@@ -44,6 +44,8 @@ class WatchedPool(Pool):
 
     def _evict_from_host(self, entry):
         evictable = [other for other in self.entries if other.on_host and not other.host_pins]
+        if not getattr(entry, "stored", True):  # without a store, an upload evicts among one owner's adapters
+            evictable = [other for other in evictable if not other.is_adapter or other.owner == entry.owner]
         naive = min(evictable, key=lambda other: (other.is_adapter, self._host_stamps[other]))
         assert entry is naive, "the host tier's victim is not the LRU, KV first"
         assert not (entry.is_adapter and any(e.on_host and not e.is_adapter for e in self.entries)), "KV outstayed"

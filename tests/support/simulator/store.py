@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 from lora_cache.errors import ResourceExhaustedError
+from lora_cache.owners import owner_of
 from lora_cache.store.record import Record
 from lora_cache.store.store import DamagedError
 from tests.support.simulator.threads import pause
@@ -58,5 +59,6 @@ class MemoryStore:
 
     def _name(self, lora_task_id, name):
         for each, record in self.records.items():
-            if name and (each == lora_task_id or record.name == name):
+            is_rival = record.name == name and owner_of(each) == owner_of(lora_task_id)
+            if name and (each == lora_task_id or is_rival):
                 self.records[each] = replace(record, name=name if each == lora_task_id else "")
