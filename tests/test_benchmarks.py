@@ -58,3 +58,10 @@ def test_a_comparison_runs_the_other_checkouts_own_code(long_model, tmp_path):
 def test_the_overlap_benchmark_runs(long_model):
     printed = run_benchmark("overlap.py", "--model", long_model, "--rounds", 1, "--output-tokens", 3)
     assert printed.count(" overlap: busy ") == 6
+
+
+@pytest.mark.slow
+def test_activated_adapters_reuse_the_context_and_plain_ones_do_not(long_model):
+    """The benchmark exits with an error if any request reuses another number of tokens."""
+    printed = run_benchmark("activation.py", "--model", long_model, "--context-tokens", 40, "--adapters", 2)
+    assert "First tokens of 2 rank-16 adapters, after the base read 40 tokens" in printed

@@ -41,7 +41,8 @@ def check(
             figures = {"dtype": dtype, "size_bytes": found.size_bytes, "max_rank": found.layout.max_rank}
             names = {"target_modules": found.target_modules, "digest": found.digest, "warnings": found.warnings}
             saved = {"saved_modules": found.saved_modules, "vocab_size": found.vocab_size, "labels": found.labels}
-            print(json.dumps({"source": adapter} | figures | names | saved))
+            activation = {"invocation_tokens": found.invocation_tokens}
+            print(json.dumps({"source": adapter} | figures | names | saved | activation))
             return
         print(f"{one_line(adapter)}: ok")
         print(f"  size     {format_exact(found.size_bytes)} in {dtype}")
@@ -53,6 +54,8 @@ def check(
             print(f"  tokens   {found.vocab_size:,}, where the base model has {checkpoint.spec.vocab_size:,}")
         if found.labels:
             print(f"  labels   {found.labels:,}")
+        if found.invocation_tokens:
+            print(f"  acts     from the tokens {list(found.invocation_tokens)}")
         print(f"  digest   {found.digest}", flush=True)
         for warning in found.warnings:
             print_warning(warning)

@@ -8,7 +8,9 @@ import pytest
 
 from lora_cache import InvalidArgumentError, Sampling
 from lora_cache.adapters.activation import first_adapted_position
+from server import cli
 from tests.support.parity import PROMPT, TOLERANCE, assert_equal_to_peft, set_overlap, small_engine
+from tests.support.saved_modules import make_finetune
 from tests.support.serving import exactly
 from tests.support.tiny import VOCABULARY, make_adapter, make_model, peft_greedy, peft_prompt_logprobs
 
@@ -149,6 +151,25 @@ def test_refusals(engine, model, tmp_path, trained, fields, message):
     adapter = make_adapter(tmp_path / "trained", model, **trained)
     with pytest.raises(InvalidArgumentError, match=message):
         engine.upload_adapter(edited(adapter, tmp_path / "edited", **{"alora_invocation_tokens": [5]} | fields))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["norm"]}, {"trainable_token_indices": [5]}, {"bias": "all"}, {"vocab_size": VOCABULARY + 1}],
+)
+def test_what_would_act_before_the_invocation_is_refused(tmp_path, options):
+    model = make_model(tmp_path / "model", attention_bias=True)
+    finetune = make_finetune(tmp_path / "adapter", model, alora_invocation_tokens=INVOCATION, **options)
+    with small_engine(model) as engine, pytest.raises(InvalidArgumentError, match="before the invocation too"):
+        engine.upload_adapter(finetune.folder)
+
+
+def test_the_check_command_shows_the_invocation(model, adapters, capsys):
+    command = ["adapters", "check", str(adapters[0]), "--model", str(model)]
+    assert cli.main(command) == 0
+    assert f"from the tokens {INVOCATION}" in capsys.readouterr().out
+    assert cli.main([*command, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["invocation_tokens"] == INVOCATION
 
 
 def test_the_search_finds_the_last_occurrence_of_whole_tokens():

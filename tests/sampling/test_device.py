@@ -9,6 +9,7 @@ from lora_cache import Sampling
 from lora_cache.sampling import device as device_sampling
 from lora_cache.sampling.device import DeviceChoices, queue_choices
 from lora_cache.sampling.host import HostChoices
+from lora_cache.sampling.labels import LabelLogits, PooledRow
 from lora_cache.sampling.state import KnownToken, SamplingState
 from tests.support.triton_rig import DEVICE
 
@@ -89,6 +90,18 @@ def test_known_tokens_are_scored_beside_rows_that_sample(sampler, device):
         choice, logprobs = choices.wait()[row], logits[row].log_softmax(0)
         assert (choice.token_id, choice.logprob) == (token_id, pytest.approx(logprobs[token_id].item(), abs=1e-5))
         assert list(choice.top_logprobs or ()) == logprobs.topk(alternatives).indices.tolist()
+
+
+@pytest.mark.parametrize(("sampler", "device"), [(HostChoices, "cpu"), (DeviceChoices, DEVICE)])
+def test_labels_are_read_beside_rows_that_sample(sampler, device):
+    logits, rows = random_logits(9), [PooledRow(10, 0, 3), PooledRow(11, 4, 2), PooledRow(12, 8, 1)]
+    states = random_states(9, seed=4)
+    for _, row, labels in rows:
+        logits[row, labels:], states[row] = -torch.inf, SamplingState(Sampling(), (), ())
+    logits[4, 1] = -torch.inf
+    overwritten = logits.to(device, copy=True)
+    sampler(overwritten, states)
+    assert LabelLogits(overwritten, rows).wait() == {10: logits[0, :3].tolist(), 12: logits[8, :1].tolist()}
 
 
 def test_no_rows():
