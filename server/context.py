@@ -1,4 +1,4 @@
-"""The state that the fronts of one server share: its engine, its keys, its threads and its limit on uploads."""
+"""The state that the fronts of one server share: its engine, its keys, its threads and its limits."""
 
 import asyncio
 import functools
@@ -13,6 +13,7 @@ from lora_cache.errors import ResourceExhaustedError, UnavailableError
 from lora_cache.messages import Adapter
 from server.access import Access
 from server.caller import current_request_id, current_tenant
+from server.limits import BodyBudget
 from server.staging import UploadHeader, receive_upload
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class ServerContext:
         self.draining = False
         self.calls = 0
         self.uploads = 0
+        self.bodies = BodyBudget()
+        self._codec_thread = ThreadPoolExecutor(1, "lora-cache-codec")
         self._upload_threads = ThreadPoolExecutor(_UPLOAD_THREADS, "lora-cache-upload")
         self._adapter_thread = ThreadPoolExecutor(1, "lora-cache-adapters")
         self._tokenizer_thread = ThreadPoolExecutor(1, "lora-cache-tokenizer")
@@ -77,15 +80,18 @@ class ServerContext:
         return self.loaded_engine is not None and not self.draining and handle_of(self.loaded_engine).failure is None
 
     @contextmanager
-    def call(self, authorization: str | None, *, admin: bool = False) -> Iterator["Engine"]:
-        with self.admitted(authorization, admin=admin):
+    def call(self, authorization: str | None, *, admin: bool = False, in_drain: bool = False) -> Iterator["Engine"]:
+        with self.admitted(authorization, admin=admin, in_drain=in_drain):
             yield self.engine
 
     @contextmanager
-    def admitted(self, authorization: str | None, *, admin: bool) -> Iterator[None]:
-        """Checks a call's key, and counts it as under way so that a drain waits for it. Health checks skip this."""
+    def admitted(self, authorization: str | None, *, admin: bool, in_drain: bool = False) -> Iterator[None]:
+        """Checks a call's key, and counts it as under way so that a drain waits for it. Health checks skip this.
+
+        A drain refuses every new call, except one that is allowed `in_drain`.
+        """
         current_tenant.set(self.access.check(authorization, admin=admin))
-        if self.draining:
+        if self.draining and not in_drain:
             raise UnavailableError("the server is shutting down")
         self.calls += 1
         try:
@@ -112,6 +118,13 @@ class ServerContext:
         call = functools.partial(method, *arguments, **keywords)
         return await asyncio.get_running_loop().run_in_executor(self._adapter_thread, call)
 
+    async def run_codec(self, call: Callable[[], T]) -> T:
+        """Runs a function that decodes a large request or encodes a large reply.
+
+        These calls take turns on one thread, because each further thread would take the GIL from the event loop.
+        """
+        return await asyncio.get_running_loop().run_in_executor(self._codec_thread, call)
+
     async def run_tokenizer_call(self, call: Callable[[], T]) -> T:
         """Runs a function that tokenises or spells out a long text, for a reply rather than for the engine.
 
@@ -132,6 +145,7 @@ class ServerContext:
     def close(self) -> None:
         """Stops the threads, once the work that they have been handed is done."""
         self._adapter_thread.shutdown()
+        self._codec_thread.shutdown()
         self._upload_threads.shutdown()
         self._tokenizer_thread.shutdown()
 

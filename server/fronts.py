@@ -87,9 +87,9 @@ class Fronts:
         deadline = time.monotonic() + grace_seconds
         self.context.draining = True
         self.report_health()
-        while self.context.calls and time.monotonic() < deadline:
+        while (calls := self.context.calls or self._grpc.intake.held_calls) and time.monotonic() < deadline:
             time.sleep(0.02)
-        return self.context.calls
+        return calls
 
     def __exit__(self, *exception: object) -> None:
         """Stops the fronts. Any calls still under way end with UNAVAILABLE."""
@@ -102,12 +102,12 @@ class Fronts:
             if self._http:
                 await self._http.start()
         except OSError as error:
-            await self._grpc.stop(0)
+            await self._grpc.stop()
             raise InvalidArgumentError(f"cannot listen on {self.http_url}: {error.strerror}") from None
 
     async def _stop(self) -> None:
         grace_seconds = _FLUSH_SECONDS if self.context.draining and not self.context.calls else 0
-        await asyncio.gather(*(front.stop(grace_seconds) for front in (self._grpc, self._http) if front))
+        await asyncio.gather(self._grpc.stop(), *([self._http.stop(grace_seconds)] if self._http else []))
         # Handlers that were cancelled still have requests to cancel and files to remove.
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
         await asyncio.to_thread(self.context.close)

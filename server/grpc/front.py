@@ -14,10 +14,13 @@ from lora_cache.v1.lora_cache_pb2_grpc import add_LoraCacheServicer_to_server
 from server.access import Access
 from server.context import ServerContext
 from server.grpc.calls import Call, find_authorization, rpc_status
+from server.grpc.intake import Intake
 from server.grpc.service import LoraCacheService
+from server.limits import ConnectionLimits
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["LoraCache"].full_name
 DEFAULT_MAX_MESSAGE_BYTES = 1 << 30  # The default is large because KServe sends weights as one message.
+HANDSHAKE_SECONDS = 20.0
 
 # A function that adds another service to the port, and returns the service's name.
 AddService = Callable[[grpc.aio.Server, ServerContext], str]
@@ -26,7 +29,8 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Otherwise a second server could share the port, and get half of the calls.
     # A client that vanishes without closing its connection must not keep its requests and uploads.
     ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # A Ray front pings us every 20 seconds.
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # Our clients ping us every 20 seconds.
+    ("grpc.max_connection_idle_ms", 300_000),  # A client connects again by itself for its next call.
     # By default gRPC starts to drop calls when 1,000 wait to be accepted. The engine's queue is the limit here.
     ("grpc.server.max_pending_requests", 1 << 16),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
@@ -43,6 +47,7 @@ class GrpcFront:
         self._context, self._host = context, host
         self._options = [*_OPTIONS, ("grpc.max_receive_message_length", min(max_message_bytes, 2**31 - 1))]
         self._services = [health.OVERALL_HEALTH, SERVICE_NAME]
+        self.intake = Intake(context)
         self._credentials = None
         if tls:
             ca, key, cert = tls.read()
@@ -52,7 +57,12 @@ class GrpcFront:
     async def start(self, other_services: Sequence[AddService]) -> None:
         self._health, access = health.aio.HealthServicer(), self._context.access
         gates = [_Gate(access, self._health)] if access.needs_key(admin=False) else []
-        self._server = server = grpc.aio.server(options=self._options, interceptors=gates)
+        options = [
+            *self._options,
+            ("grpc.max_allowed_incoming_connections", ConnectionLimits.from_open_files().grpc),
+            ("grpc.server_handshake_timeout_ms", int(HANDSHAKE_SECONDS * 1000)),
+        ]
+        self._server = server = grpc.aio.server(options=options, interceptors=[*gates, self.intake])
         if relay := self._context.relay:
             server.add_generic_rpc_handlers([relay.grpc_handler])
         else:
@@ -74,9 +84,12 @@ class GrpcFront:
         for service in self._services:
             await self._health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
 
-    async def stop(self, grace_seconds: float) -> None:
+    async def stop(self) -> None:
+        """Stops listening, and ends the calls that are left with UNAVAILABLE."""
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace_seconds or None)
+        if self._context.draining:
+            await self.intake.close()
+        await self._server.stop(None)
 
 
 class _Gate(grpc.aio.ServerInterceptor):

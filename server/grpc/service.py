@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING
 from lora_cache import wire
 from lora_cache.engine import handle_of
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.messages import Completion
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.context import ServerContext
 from server.grpc.calls import Call, authorization, rpc
+from server.limits import release_body
 from server.staging import UploadHeader, stall_limit
 
 if TYPE_CHECKING:
     from lora_cache import Engine
     from lora_cache.engine.generation import Generation
+
+_INLINE_POSITIONS = 256  # The alternatives of more tokens than this are encoded off the event loop.
 
 
 class LoraCacheService:
@@ -28,7 +32,7 @@ class LoraCacheService:
     async def Generate(self, request: pb.GenerateRequest, call: Call) -> pb.GenerateResponse:
         with self._context.call(authorization(call)) as engine:
             generation = await self._submit(engine, request)
-            return wire.encode_completion(await generation.result_async())
+            return await self._encode(await generation.result_async())
 
     @rpc
     async def GenerateStream(self, request: pb.GenerateRequest, call: Call) -> None:
@@ -37,7 +41,7 @@ class LoraCacheService:
             try:
                 # This writes instead of yielding, because gRPC leaves a cancelled generator to the garbage collector.
                 async for delta in generation:
-                    await call.write(wire.encode_completion(delta))
+                    await call.write(await self._encode(delta) if _is_large(delta) else wire.encode_completion(delta))
             finally:
                 generation.cancel()
 
@@ -53,6 +57,11 @@ class LoraCacheService:
             generation = await self._context.submit(submit, wire.check_message_size(request.ByteSize()), task_id)
             return wire.encode_classification(await generation.classification_async())
 
+    async def _encode(self, completion: Completion) -> pb.GenerateResponse:
+        if _is_large(completion):
+            return await self._context.run_codec(lambda: wire.encode_completion(completion))
+        return wire.encode_completion(completion)
+
     async def _submit(self, engine: "Engine", request: pb.GenerateRequest) -> "Generation":
         task_id = request.lora_task_id if request.HasField("lora_task_id") else None
 
@@ -65,7 +74,9 @@ class LoraCacheService:
                 cache_salt=request.cache_salt,
             )
 
-        return await self._context.submit(submit, wire.check_message_size(request.ByteSize()), task_id)
+        generation = await self._context.submit(submit, request.ByteSize(), task_id)
+        release_body()
+        return generation
 
     @rpc
     async def UploadAdapter(self, parts: AsyncIterator[pb.UploadAdapterRequest], call: Call) -> pb.Adapter:
@@ -126,6 +137,10 @@ class LoraCacheService:
     async def GetUsage(self, request: pb.GetUsageRequest, call: Call) -> pb.GetUsageResponse:
         with self._context.call(authorization(call)) as engine:
             return await asyncio.to_thread(lambda: wire.encode_usage(engine.usage()))
+
+
+def _is_large(completion: Completion) -> bool:
+    return len(completion.top_logprobs) + len(completion.prompt_top_logprobs) > _INLINE_POSITIONS
 
 
 async def _weights(parts: AsyncIterator[pb.UploadAdapterRequest]) -> AsyncIterator[bytes]:

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from lora_cache.engine import handle_of
 from lora_cache.messages import Classification, Prompt
 from server.context import ServerContext
-from server.http.body import parse_json, read_body
+from server.http.body import parse_body, read_body
 from server.http.names import find_task_id, is_base_model
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import NeutralValues, Parameters, StringOrArray
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation
 
 MAX_INPUTS = 256
-# A larger body is validated in a thread, so that it holds up no stream on the event loop.
-_INLINE_BODY_BYTES = 64 << 10
 
 
 class _ClassifyRequest(Parameters):
@@ -77,7 +75,7 @@ class ClassifierRoutes:
 
     async def classify(self, request: Request) -> Response:
         content, engine = await read_body(request), self._context.engine
-        body = _parse(content) if len(content) <= _INLINE_BODY_BYTES else await asyncio.to_thread(_parse, content)
+        body = await parse_body(request, content, _parse)
         task_id = None if is_base_model(engine, body.model) else await find_task_id(engine, body.model)
         with ExitStack() as under_way:  # No request outlives this block, whether one fails or the client leaves.
             generations = []
@@ -92,8 +90,7 @@ class ClassifierRoutes:
         return json_reply(_reply(body, results))
 
 
-def _parse(content: bytearray) -> _ClassifyRequest:
-    values = parse_json(content)
+def _parse(values: object) -> _ClassifyRequest:
     is_chat = isinstance(values, dict) and values.get("messages") is not None
     return (_ClassifyChatRequest if is_chat else _ClassifyTextRequest).parse(values)
 

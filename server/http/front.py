@@ -1,6 +1,7 @@
 """Runs uvicorn on the fronts' event loop."""
 
 import asyncio
+import contextlib
 import errno
 import socket
 
@@ -8,22 +9,22 @@ import uvicorn
 
 from server.access import Tls
 from server.context import ServerContext
-from server.http.gate import Gate
+from server.http.connections import IDLE_SECONDS, Connections
+from server.http.gate import MAX_HEADER_BYTES, Gate
+from server.limits import ConnectionLimits
 
-# This is longer than clients and load balancers usually keep an idle connection, so that we do not close one just as
-# they reuse it.
-_KEEP_ALIVE_SECONDS = 75
-_BACKLOG = 4096
+_LAST_WRITE_SECONDS = 1.0  # This is how long the last bytes of the replies may take to leave when the server stops.
 
 
 class HttpFront:
     def __init__(self, context: ServerContext, host: str, port: int, tls: Tls | None = None) -> None:
         self.port = port  # If this is 0, `start` replaces it with the port that was picked.
         self._host = host
-        config = uvicorn.Config(
+        self._config = uvicorn.Config(
             Gate(context, host),
             interface="asgi3",
             http="h11",  # The faster httptools would buffer headers of any size.
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -31,30 +32,29 @@ class HttpFront:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            backlog=_BACKLOG,
+            timeout_keep_alive=int(IDLE_SECONDS),
             ssl_context_factory=None if tls is None else lambda *_: tls.server_context(),
         )
-        config.load()
-        self._server = uvicorn.Server(config)
-        self._server.lifespan = config.lifespan_class(config)
+        self._config.load()
 
     async def start(self) -> None:
-        """Starts listening, or raises OSError.
-
-        It avoids uvicorn's own `Server.serve`, which would take over the signals and exit the process on an error.
-        """
-        await self._server.startup(self._bind())
+        """Starts listening, or raises OSError."""
+        self._connections = Connections(self._config, self._bind(), ConnectionLimits.from_open_files().http)
 
     async def stop(self, grace_seconds: float) -> None:
-        """Stops listening. Connections still busy after the grace period are closed, which cancels their requests."""
-        state = self._server.server_state
-        for listener in self._server.servers:
-            listener.close()
+        """Stops listening. A request that is still under way after the grace period ends with an error."""
+        connections, state = self._connections, self._connections.state
+        connections.stop_accepting()
         for connection in list(state.connections):
             connection.shutdown()
         if state.tasks:
             await asyncio.wait(state.tasks, timeout=grace_seconds)
+        for answering in list(connections.open):
+            await answering.cut_off()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WRITE_SECONDS):
+                while any(each.is_sending for each in connections.open):
+                    await asyncio.sleep(0.01)
         for connection in list(state.connections):
             connection.transport.abort()
         await asyncio.gather(*state.tasks)

@@ -12,7 +12,9 @@ from lora_cache.errors import LoraCacheError, PermissionDeniedError, Unavailable
 from lora_cache.security import is_loopback
 from server.caller import REQUEST_ID_HEADER, take_request_id
 from server.context import ServerContext
-from server.http.replies import error_reply, json_reply, returning_request_id
+from server.http.replies import BadRequestError, error_reply, json_reply, returning_request_id
+
+MAX_HEADER_BYTES = 64 << 10  # The limit is on the request line and the headers together.
 
 
 class Gate:
@@ -26,6 +28,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            _check_header_size(scope)
             if scope["path"] == "/health":
                 app: ASGIApp = self._health()
             else:
@@ -35,7 +38,9 @@ class Gate:
                 app = self._app or await self._load_app()
         except LoraCacheError as error:
             app = error_reply(error)
-        await app(scope, receive, send)
+        scope["state"]["context"] = self._context
+        with self._context.bodies.claim():
+            await app(scope, receive, send)
 
     def _health(self) -> Response:
         if not self._context.serving:
@@ -77,6 +82,18 @@ class Gate:
         from server.http.app import build_app
 
         return build_app(self._context)
+
+
+def headers_too_large() -> BadRequestError:
+    message = f"the request's line and headers have more than {MAX_HEADER_BYTES:,} bytes, which is the limit"
+    return BadRequestError(message, code="request_too_large", http=431)
+
+
+def _check_header_size(scope: Scope) -> None:
+    """Refuses large headers that arrived in one piece. H11 applies its limit only while it waits for the rest."""
+    header_bytes = sum(len(name) + len(value) + len(": \r\n") for name, value in scope["headers"])
+    if len(scope["raw_path"]) + len(scope["query_string"]) + header_bytes > MAX_HEADER_BYTES:
+        raise headers_too_large()
 
 
 def _cannot_be_rebound(host: str) -> bool:

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
-from server.http.body import parse_json, read_body
+from server.http.body import parse_body, read_body
 from server.http.replies import BadRequestError, to_json
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class Parameters(BaseModel):
     @classmethod
     async def read(cls, request: Request) -> Self:
         """Reads and validates a request's JSON body."""
-        return cls.parse(parse_json(await read_body(request)))
+        return await parse_body(request, await read_body(request), cls.parse)
 
     def neutral_values(self) -> NeutralValues:
         return {}

@@ -13,8 +13,9 @@ from server.caller import REQUEST_ID_HEADER
 
 logger = logging.getLogger("lora_cache")
 
-# The JSON is ASCII only, because some clients split a stream of events at every Unicode line separator.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+# The JSON is ASCII only, because some clients split a stream of events at every Unicode line separator. An iterator
+# is written as an array.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=list).encode
 
 # For each gRPC status, this gives the HTTP status, and OpenAI's type and code.
 _KINDS = {
@@ -74,6 +75,11 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, BadRequestError):
         status, code, param = error.http, error.code, error.param
     return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
+
+
+def error_event(error: Exception) -> str:
+    """Returns the server-sent event for an error that comes after a stream has begun."""
+    return f"data: {to_json(describe_error(error)[1])}\n\n"
 
 
 def error_reply(error: Exception) -> Response:

@@ -13,7 +13,7 @@ from lora_cache.errors import InvalidArgumentError
 from lora_cache.units import MIB
 from lora_cache.validation import check_text, check_token_ids
 from server.context import ServerContext
-from server.http.body import parse_json, read_body
+from server.http.body import parse_body, read_body
 from server.http.names import find_adapter, is_base_model
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import Parameters
@@ -71,11 +71,10 @@ class TokenizerRoutes:
     async def _answer(
         self, request: Request, parse: Callable[[object], _Body], reply: Callable[[_Body, "ServedModel"], Response]
     ) -> Response:
-        """Parses and answers a request, both off the event loop."""
-        content, run = await read_body(request), self._context.run_tokenizer_call
-        body = await run(lambda: parse(parse_json(content)))
+        """Parses a request, and answers it off the event loop."""
+        body = await parse_body(request, await read_body(request), parse)
         model = await self._find_model(body.model)
-        return await run(lambda: reply(body, model))
+        return await self._context.run_tokenizer_call(lambda: reply(body, model))
 
     async def _find_model(self, name: str | None) -> "ServedModel":
         """Returns the base model of this name, the base of the adapter of this name, or by default the first."""

@@ -60,7 +60,8 @@ class Answer:
             new_ids = new_ids[:-1]
         for count, token_id in enumerate(new_ids, 1):
             self._token_ids.append(token_id)
-            if any(self._token_ids[-len(stop) :] == stop for stop in self._request.stop_sequences):
+            stops = (stop for stop in self._request.stop_sequences if stop[-1] == token_id)
+            if any(self._token_ids[-len(stop) :] == stop for stop in stops):
                 new_ids, over = new_ids[:count], True
                 break
         self._unsent_logprobs += delta.logprobs[: len(new_ids)]

@@ -19,6 +19,7 @@ from server.kserve.answer import Answer
 from server.kserve.models import VERSION, Model, find_model
 from server.kserve.request import Request, read_request, wanted_outputs
 from server.kserve.tensors import TOO_LARGE, Array, parse_request, read_inputs
+from server.limits import SMALL_BODY_BYTES, release_body
 
 if TYPE_CHECKING:
     from lora_cache import Engine
@@ -96,7 +97,12 @@ class Exchange:
         Nothing of the message outlives this call, because the message may be very large.
         """
         context, message_bytes = self._shared.context, len(self._message)
-        model, inputs, wanted = self._read_message(on_stream)
+        if message_bytes <= SMALL_BODY_BYTES:
+            model, inputs, wanted = self._read_message(on_stream)
+        else:
+            # Weights may be larger than the whole budget, so no message counts for more than a request without them.
+            held.enter_context(context.bodies.claim()).resize(min(message_bytes, MAX_REQUEST_BYTES))
+            model, inputs, wanted = await context.run_codec(lambda: self._read_message(on_stream))
         tenant = context.access.check(self._authorization, admin=False)
         key, by_key = (tenant, self._host, self._header.id), self._shared.by_host_and_id
         if "stop" in inputs and inputs["stop"].dtype == bool and inputs["stop"].any():
@@ -125,6 +131,7 @@ class Exchange:
         task_id = next(inputs["lora_task_id"].flat, None) if "lora_task_id" in inputs else None
         task_id = int(task_id) if isinstance(task_id, Integral) else None
         generation = await (context.run_upload(submit) if uploads else context.submit(submit, message_bytes, task_id))
+        release_body()
         return Answer(self._request, generation)
 
     def _read_message(self, on_stream: bool) -> tuple[Model, dict[str, Array], list[str]]:

@@ -23,6 +23,7 @@ _MAX_FIELDS = 1024
 _MAX_INPUTS = 128
 _MAX_DIMENSIONS = 8
 _MAX_STRINGS = 4096
+_MAX_VALUES = 2_000_000  # The limit is on all the inputs but lora_weights together.
 
 
 class Datatype(NamedTuple):
@@ -83,6 +84,11 @@ def read_inputs(tensors: Sequence[pb.Tensor], raw: Sequence[memoryview]) -> dict
         raise InvalidArgumentError(f"the request has {len(tensors):,} inputs; the limit is {_MAX_INPUTS}")
     if len(raw) not in (0, len(tensors)):
         raise InvalidArgumentError(f"raw_input_contents must have one entry for each of the {len(tensors)} inputs")
+    if (
+        sum(abs(math.prod(each.shape[:_MAX_DIMENSIONS])) for each in tensors if each.name != "lora_weights")
+        > _MAX_VALUES
+    ):
+        raise InvalidArgumentError(f"{TOO_LARGE}, and its other inputs may have {_MAX_VALUES:,} values together")
     inputs = {}
     for index, tensor in enumerate(tensors):
         try:
@@ -128,14 +134,19 @@ def _read(tensor: pb.Tensor, raw: memoryview | None) -> Array:
         if datatype.field is None:
             raise ValueError(f"{tensor.datatype} can only be sent in raw_input_contents")
         typed = getattr(tensor.contents, datatype.field)
-        values = np.fromiter(typed, datatype.numpy, len(typed))
+        _check_count(len(typed), tensor)
+        values = np.fromiter((value for value in typed), datatype.numpy, len(typed))  # A generator lets go of the GIL.
     elif tensor.contents.ByteSize():
         raise ValueError("it has both typed and raw contents")
     else:
         values = np.array(_strings(raw), object) if datatype.numpy == "O" else np.frombuffer(raw, datatype.numpy)
-    if values.size != math.prod(tensor.shape):
-        raise ValueError(f"it has {values.size:,} values, which do not make the shape {list(tensor.shape)}")
+    _check_count(values.size, tensor)
     return values.reshape(tensor.shape)
+
+
+def _check_count(values: int, tensor: pb.Tensor) -> None:
+    if values != math.prod(tensor.shape):
+        raise ValueError(f"it has {values:,} values, which do not make the shape {list(tensor.shape)}")
 
 
 def _strings(raw: memoryview) -> list[bytes]:

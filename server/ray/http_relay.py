@@ -15,9 +15,9 @@ from yarl import URL
 
 from lora_cache.errors import UnavailableError
 from server.context import ServerContext
-from server.http.body import parse_json, read_body
+from server.http.body import parse_body, read_body
 from server.http.metrics import CONTENT_TYPE
-from server.http.replies import BadRequestError, describe_error, error_reply, to_json
+from server.http.replies import BadRequestError, error_event, error_reply
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
 from server.ray.totals import from_each, labelled_metrics
@@ -57,7 +57,7 @@ class HttpRelay:
                     "Each replica has its own status page"
                 )
                 raise BadRequestError(message, code="unknown_url", http=404)
-            with self._context.admitted(request.headers.get("authorization"), admin=admin):
+            with self._context.admitted(request.headers.get("authorization"), admin=admin, in_drain=path == "/metrics"):
                 if path == "/metrics":
                     await Response(await self._metrics(request), media_type=CONTENT_TYPE)(scope, receive, send)
                 else:
@@ -74,7 +74,7 @@ class HttpRelay:
             body = request.stream() if request.method == "POST" else None
             return await self._pass(request, "".join(path.split("/", 3)[3:]), body, send)
         whole = await read_body(request)
-        adapter = _adapter_named_in(whole, _ADAPTER_PARAMETERS[path])
+        adapter = await parse_body(request, whole, lambda values: _adapter_named_in(values, _ADAPTER_PARAMETERS[path]))
         passing = asyncio.create_task(self._pass(request, adapter, whole, send))
         leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect can arrive.
         try:
@@ -93,14 +93,14 @@ class HttpRelay:
             async with self._request(replica, request.method, url, headers=headers, data=body) as reply:
                 kept = [(name, value) for name, value in reply.raw_headers if name.lower() not in _HEADERS_OF_THE_HOP]
                 start = {"type": "http.response.start", "status": reply.status, "headers": kept}
-                is_stream = reply.content_type == "text/event-stream"
+                is_stream = request.state.sends_events = reply.content_type == "text/event-stream"
                 last = b"" if is_stream else await reply.read()
                 await send(start)
                 try:
                     while is_stream and (events := await reply.content.readany()):
                         await send({"type": "http.response.body", "body": events, "more_body": True})
                 except (aiohttp.ClientError, OSError):
-                    last = f"data: {to_json(describe_error(_lost(replica))[1])}\n\ndata: [DONE]\n\n".encode()
+                    last = f"{error_event(_lost(replica))}data: [DONE]\n\n".encode()
         await send({"type": "http.response.body", "body": last})
 
     async def _metrics(self, request: Request) -> bytes:
@@ -123,9 +123,8 @@ class HttpRelay:
             raise _lost(replica) from None
 
 
-def _adapter_named_in(body: bytearray, parameter: str) -> str | None:
+def _adapter_named_in(values: object, parameter: str) -> str | None:
     """Returns the name that a JSON body gives. If the body has the wrong shape, any replica can refuse it."""
-    values = parse_json(body)
     return name if isinstance(values, dict) and isinstance(name := values.get(parameter), str) else None
 
 

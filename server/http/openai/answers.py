@@ -8,22 +8,25 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lora_cache.messages import Completion
 from server.context import ServerContext
+from server.http.large_replies import send_json, to_json_in_steps
 from server.http.names import find_task_id, is_base_model
 from server.http.openai.choices import Choice
 from server.http.openai.requests import GenerationRequest
 from server.http.openai.spelling import Spelling
-from server.http.replies import BadRequestError, describe_error, to_json
+from server.http.replies import BadRequestError, error_event, to_json
+from server.limits import SMALL_BODY_BYTES, release_body
 
 T = TypeVar("T")
+ToJson = Callable[[Any], str]
 
 # A reply that repeats its prompts can be thousands of times larger than its request. This limits the prompts' tokens
 # and their alternatives, over all the choices. It leaves room for 131,072 tokens with 20 alternatives each.
 MAX_PROMPT_ENTRIES = 3_000_000
+_INLINE_SCORED_TOKENS = 8  # The log-probabilities of more tokens than this are encoded off the event loop.
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -48,6 +51,7 @@ class Answer:
         self._repeats_prompt = request.echoes_prompt or request.prompt_logprobs is not None
         self._choices: list[Choice] = []
         self._streaming = False
+        self._encoding = asyncio.Lock()
         envelope = {
             "id": choice_kind.id_prefix + secrets.token_hex(12),
             "object": choice_kind.event_object if request.stream else choice_kind.whole_object,
@@ -62,11 +66,13 @@ class Answer:
         watcher = None
         try:
             await self._submit()
+            release_body()
             watcher = asyncio.create_task(self._cancel_at_disconnect(receive))
             if self._request.stream:
+                scope["state"]["sends_events"] = True
                 await self._stream(send)
             else:
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+                await send_json(await self._whole(), send)
         finally:
             self._cancel()
             if watcher:
@@ -74,7 +80,10 @@ class Answer:
 
     async def _submit(self) -> None:
         engine, request = self._context.engine, self._request
-        prompts, sampling = request.prompts(), request.sampling()
+        if self._request_bytes <= SMALL_BODY_BYTES:
+            prompts, sampling = request.prompts(), request.sampling()
+        else:
+            prompts, sampling = await self._context.run_codec(lambda: (request.prompts(), request.sampling()))
         task_id = None if is_base_model(engine, request.model) else await find_task_id(engine, request.model)
         prompt_entries = 0
         for prompt in prompts:
@@ -113,24 +122,31 @@ class Answer:
             pass
         self._cancel()
 
-    async def _encode_first(self, encode: Callable[[Choice, Completion], T], choice: Choice, delta: Completion) -> T:
-        """Encodes a choice's first delta. One that repeats the prompt can be long, so it leaves the event loop."""
-        if self._repeats_prompt:
-            return await self._context.run_tokenizer_call(lambda: encode(choice, delta))
-        return encode(choice, delta)
+    async def _encode(self, encode: Callable[[Choice, Completion, ToJson], T], choice: Choice, delta: Completion) -> T:
+        """Encodes a delta. One that repeats the prompt, or has many log-probabilities, leaves the event loop."""
+        if self._repeats_prompt and not choice.has_begun:
+            run = self._context.run_tokenizer_call
+        elif len(delta.logprobs) > _INLINE_SCORED_TOKENS:
+            run = self._context.run_codec
+        else:
+            return encode(choice, delta, to_json)
+        async with self._encoding:  # The thread gets one choice at a time, so that other requests have their turns.
+            return await run(lambda: encode(choice, delta, to_json_in_steps))
 
-    async def _whole(self) -> str:
-        def encode(choice: Choice, completion: Completion) -> tuple[str, str]:
-            members = (f",{to_json(name)}:{to_json(value)}" for name, value in choice.reply_fields(completion).items())
-            return to_json(choice.describe(completion)), "".join(members)
+    async def _whole(self) -> list[str]:
+        """Returns the reply in parts."""
+
+        def encode(choice: Choice, completion: Completion, dump: ToJson) -> tuple[str, str]:
+            members = (f",{to_json(name)}:{dump(value)}" for name, value in choice.reply_fields(completion).items())
+            return "," * bool(choice.index) + dump(choice.describe(completion)), "".join(members)
 
         async def finish(choice: Choice) -> tuple[str, str]:
             choice.count(completion := await choice.generation.result_async())
             # Each choice is encoded as soon as it ends: as objects, log-probabilities take several times the memory.
-            return await self._encode_first(encode, choice, completion)
+            return await self._encode(encode, choice, completion)
 
         choices, members = zip(*await _all(map(finish, self._choices)), strict=True)
-        return f'{self._envelope},"choices":[{",".join(choices)}],"usage":{to_json(self._usage())}{"".join(members)}}}'
+        return [f'{self._envelope},"choices":[', *choices, f'],"usage":{to_json(self._usage())}', *members, "}"]
 
     async def _stream(self, send: Send) -> None:
         try:
@@ -141,7 +157,7 @@ class Answer:
             if not self._streaming:
                 raise
             self._cancel()
-            last = f"data: {to_json(describe_error(error)[1])}\n\n"
+            last = error_event(error)
         await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
 
     async def _stream_choice(self, choice: Choice, send: Send) -> None:
@@ -152,9 +168,9 @@ class Answer:
             if template and delta.finish_reason is None:
                 event = to_json(delta.text).join(template)
             elif choice.has_begun:
-                event = self._delta_event(choice, delta)
+                event = await self._encode(self._delta_event, choice, delta)
             else:
-                event = await self._encode_first(self._delta_event, choice, delta)
+                event = await self._encode(self._delta_event, choice, delta)
                 template = self._event_template(choice)
             if not self._streaming:
                 # The headers wait for the first delta, because a refusal comes in its place and needs its own status.
@@ -174,16 +190,16 @@ class Answer:
         before, _, after = self._delta_event(choice, Completion(text="\0")).rpartition(to_json("\0"))
         return before, after
 
-    def _delta_event(self, choice: Choice, delta: Completion) -> str:
+    def _delta_event(self, choice: Choice, delta: Completion, dump: ToJson = to_json) -> str:
         fields = {} if choice.has_begun else choice.reply_fields(delta)
         fields["choices"] = [choice.describe(delta)]
         options = self._request.stream_options
         if options.continuous_usage_stats or options.include_usage:
             fields["usage"] = self._usage() if options.continuous_usage_stats else None
-        return self._event(fields)
+        return self._event(fields, dump)
 
-    def _event(self, fields: dict[str, Any]) -> str:
-        return f"data: {self._envelope},{to_json(fields)[1:]}\n\n"
+    def _event(self, fields: dict[str, Any], dump: ToJson = to_json) -> str:
+        return f"data: {self._envelope},{dump(fields)[1:]}\n\n"
 
     def _usage(self) -> dict[str, Any]:
         firsts = self._choices[:: self._request.n]  # A prompt counts once, however many answers it has.

@@ -1,6 +1,6 @@
 """Writes log-probabilities in three shapes: OpenAI's for chats, OpenAI's for completions, and vLLM's for prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -43,10 +43,11 @@ def for_chat(spelling: Spelling, scores: Sequence[ScoredToken]) -> dict[str, Any
         token = spelling.token(token_id)
         return {"token": token.text, "logprob": logprob, "bytes": list(token.utf8)}
 
-    content = [
+    # The entries are made while they are encoded. All together, they would slow down every garbage collection.
+    content = (
         entry(token_id, logprob) | {"top_logprobs": [entry(*each) for each in likeliest.items()]}
         for token_id, logprob, likeliest in scores
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
@@ -77,8 +78,8 @@ def _by_text(spelling: Spelling, token_id: int, logprob: float, likeliest: dict[
     return by_text
 
 
-def for_prompt(spelling: Spelling, scores: Sequence[ScoredToken]) -> list[dict[int, Any] | None]:
-    """Returns vLLM's `prompt_logprobs`: null for the first token, and then an object keyed by token id for each.
+def for_prompt(spelling: Spelling, scores: Sequence[ScoredToken]) -> Iterator[dict[int, Any] | None]:
+    """Yields vLLM's `prompt_logprobs`: null for the first token, and then an object keyed by token id for each.
 
     The prompt's own token comes first in its object. Its rank is null unless it is one of the alternatives.
     """
@@ -90,4 +91,5 @@ def for_prompt(spelling: Spelling, scores: Sequence[ScoredToken]) -> list[dict[i
             for each, value in ({token_id: logprob} | likeliest).items()
         }
 
-    return [None, *(position(*score) for score in scores)]
+    yield None
+    yield from (position(*score) for score in scores)

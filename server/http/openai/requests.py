@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from lora_cache.messages import Prompt, Sampling
 from lora_cache.validation import MAX_TOP_LOGPROBS
@@ -68,7 +68,8 @@ class GenerationRequest(SamplingParameters):
     """What completions and chats have in common. A request asks for `n` choices for each of its prompts."""
 
     n: Annotated[Integer, between(1, MAX_CHOICES)] = 1
-    user: str = ""  # This is the caller's own label, which asks nothing of a server.
+    # This is the caller's own label, which asks nothing of a server. It is not kept, as it may be of any size.
+    user: Annotated[str, AfterValidator(lambda _: "")] = ""
     stream_options: StreamOptions = StreamOptions()
     model: str
     cache_salt: str = ""

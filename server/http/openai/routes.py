@@ -1,6 +1,5 @@
 """The routes of OpenAI's API: completions, chats and the list of models."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -11,16 +10,13 @@ from lora_cache.engine import handle_of
 from lora_cache.messages import Adapter
 from lora_cache.wire import MAX_PAGE_SIZE
 from server.context import ServerContext
-from server.http.body import parse_json, read_body
+from server.http.body import parse_body, read_body
 from server.http.names import find_adapter, model_name_of
 from server.http.openai.answers import Answer
 from server.http.openai.choices import ChatChoice, Choice, CompletionChoice
 from server.http.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from server.http.openai.spelling import Spelling
 from server.http.replies import json_reply
-
-# A larger body is validated in a thread, because thousands of messages would hold up every stream on the event loop.
-_INLINE_BODY_BYTES = 64 << 10
 
 
 class OpenAiRoutes:
@@ -38,11 +34,7 @@ class OpenAiRoutes:
 
     async def _answer(self, request: Request, kind: type[GenerationRequest], choice_kind: type[Choice]) -> Answer:
         body = await read_body(request)
-
-        def parse() -> GenerationRequest:
-            return kind.parse(parse_json(body))
-
-        parsed = parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
+        parsed = await parse_body(request, body, kind.parse)
         return Answer(self._context, parsed, len(body), choice_kind, self._spellings)
 
     async def list_models(self, request: Request) -> Response:

@@ -121,7 +121,8 @@ def test_from_start_to_stop(api, server, caplog):
         wait_until(lambda: fronts.context.calls == 3)
         assert fronts.drain(0) == 3
         assert [refusal(web.get(path))[0] for path in ("/health", "/v1/models")] == [503] * 2
-    assert whole.exception() is not None
+        assert "\nvllm:num_requests_running 2" in web.get("/metrics").text
+    assert refusal(whole.result()) == (503, "the server has shut down before the answer was complete: retry")
     assert_drains(server.client)
     assert [record for record in caplog.records if record.levelname != "INFO"] == []
     for each in (web, unread, unsent):
