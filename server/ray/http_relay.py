@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 import socket
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,23 +15,24 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from lora_cache.errors import UnavailableError
+from server.caller import REQUEST_ID_HEADER, current_request_id
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
 from server.http.metrics import CONTENT_TYPE
-from server.http.replies import BadRequestError, error_event, error_reply
+from server.http.replies import BadRequestError, error_event, error_reply, json_reply
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
-from server.ray.totals import from_each, labelled_metrics
+from server.ray.totals import from_each, labelled_metrics, total_usage
 
-_TOKENIZER_PATHS = ("/tokenize", "/detokenize")
+_PATHS_OUTSIDE_V1 = ("/classify", "/tokenize", "/detokenize")
 # The paths that take a POST with the API key. Every other POST changes adapters, and needs the admin key.
-_INFERENCE_PATHS = ("/v1/completions", "/v1/chat/completions", *_TOKENIZER_PATHS)
+_INFERENCE_PATHS = ("/v1/completions", "/v1/chat/completions", *_PATHS_OUTSIDE_V1)
 # For each path whose body is JSON, this gives the parameter that names the adapter.
 _ADAPTER_PARAMETERS = dict.fromkeys(_INFERENCE_PATHS, "model") | dict.fromkeys(
     ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "lora_name"
 )
 _REQUEST_HEADERS = ("authorization", "content-length", "content-type")
-_HEADERS_OF_THE_HOP = (b"connection", b"date", b"keep-alive", b"transfer-encoding")
+_HEADERS_OF_THE_HOP = (b"connection", b"date", b"keep-alive", b"transfer-encoding", REQUEST_ID_HEADER.encode())
 # A lost machine closes no connection, so TCP must probe it, and here gives up after 40 seconds. Probes are sent only on
 # an idle connection. TCP_USER_TIMEOUT, in milliseconds, covers a connection in the middle of an upload.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 40_000}
@@ -51,15 +53,19 @@ class HttpRelay:
         request, path = Request(scope, receive), scope["path"]
         admin = request.method not in ("GET", "HEAD") and path not in _INFERENCE_PATHS
         try:
-            if not path.startswith("/v1/") and path not in ("/metrics", *_TOKENIZER_PATHS):
+            if not path.startswith("/v1/") and path not in ("/metrics", *_PATHS_OUTSIDE_V1):
                 message = (
-                    f"a Ray front has /v1, /tokenize, /detokenize, /health and /metrics, not {path!r:.200}. "
+                    f"a Ray front has /v1, /classify, /tokenize, /detokenize, /health and /metrics, not {path!r:.200}. "
                     "Each replica has its own status page"
                 )
                 raise BadRequestError(message, code="unknown_url", http=404)
             with self._context.admitted(request.headers.get("authorization"), admin=admin, in_drain=path == "/metrics"):
                 if path == "/metrics":
-                    await Response(await self._metrics(request), media_type=CONTENT_TYPE)(scope, receive, send)
+                    page = await asyncio.to_thread(labelled_metrics, await self._get_from_each(request))
+                    await Response(page, media_type=CONTENT_TYPE)(scope, receive, send)
+                elif path == "/v1/usage" and request.method == "GET" and not scope["query_string"]:
+                    reply = await asyncio.to_thread(_usage_reply, await self._get_from_each(request))
+                    await reply(scope, receive, send)
                 else:
                     await self._relay(request, send)
         except ClientDisconnect:
@@ -103,14 +109,14 @@ class HttpRelay:
                     last = f"{error_event(_lost(replica))}data: [DONE]\n\n".encode()
         await send({"type": "http.response.body", "body": last})
 
-    async def _metrics(self, request: Request) -> bytes:
+    async def _get_from_each(self, request: Request) -> dict[str, str]:
         async def ask(replica: str, addresses: Addresses) -> str:
-            url, headers = URL(f"{addresses.http_url}/metrics"), _headers(request, ("authorization",))
+            url, headers = URL(addresses.http_url + request.scope["path"]), _headers(request, ("authorization",))
             async with self._request(replica, "GET", url, headers=headers) as reply:
                 reply.raise_for_status()
                 return await reply.text()
 
-        return await asyncio.to_thread(labelled_metrics, await from_each(self._replicas.running, ask))
+        return await from_each(self._replicas.running, ask)
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -128,12 +134,18 @@ def _adapter_named_in(values: object, parameter: str) -> str | None:
     return name if isinstance(values, dict) and isinstance(name := values.get(parameter), str) else None
 
 
+def _usage_reply(pages: dict[str, str]) -> Response:
+    tenants = (tenant for page in pages.values() for tenant in json.loads(page)["data"])
+    return json_reply({"object": "list", "data": total_usage(tenants)})
+
+
 def _lost(replica: str) -> UnavailableError:
     return UnavailableError(f"replica {replica} was lost during the request: retry")
 
 
 def _headers(request: Request, names: tuple[str, ...]) -> dict[str, str]:
-    return {name: request.headers[name] for name in names if name in request.headers}
+    passed = {name: request.headers[name] for name in names if name in request.headers}
+    return passed | {REQUEST_ID_HEADER: current_request_id.get()}
 
 
 def _kept_alive_socket(found: tuple[Any, ...]) -> socket.socket:

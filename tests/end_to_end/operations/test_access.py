@@ -1,6 +1,7 @@
 """Keys, on each of the three fronts, in the clients and on the command line; and which addresses need one."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import resource
@@ -58,12 +59,19 @@ def try_everything(server, key, folder):
     headers = {"authorization": f"Bearer {key}"} if key else {}
     http = httpx2.Client(base_url=server.http_url, headers=headers, trust_env=False, verify=False)
     with Client(server.address, api_key=key) as client, InferenceServerClient(server.address) as triton, http:
+
+        def classify():
+            with contextlib.suppress(InvalidArgumentError):  # The key was accepted, and the adapter has no head.
+                client.classify("Hi", lora_task_id=1)
+
         reads = {
             "Generate": lambda: client.generate("Hi", sampling=exactly(1)),
             "GenerateStream": lambda: list(client.stream("Hi", sampling=exactly(1))),
             "GetAdapter": lambda: client.get_adapter(1),
             "ListAdapters": client.list_adapters,
             "GetCacheStats": client.stats,
+            "GetUsage": client.usage,
+            "Classify": classify,
         }
         changes = {
             "UploadAdapter": lambda: client.upload_adapter(folder, lora_task_id=3),
