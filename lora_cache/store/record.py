@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import json
 import re
+import sys
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from lora_cache.owners import adapter_key
 
@@ -32,6 +34,18 @@ class Record:
     digests: dict[str, str]  # by serving dtype
     device_values: dict[str, int] = field(default_factory=dict)  # by the number of devices
     owner: str = ""  # the tenant's name, or empty for the operator
+    # A request is checked and tokenised before its adapter's files are read, which needs these four.
+    text: str = ""  # its own text settings as JSON, or empty if it has none
+    vocab_size: int | None = None
+    labels: int = 0
+    invocation_tokens: list[int] = field(default_factory=list)
+    uploaded_at: float | None = None  # in seconds since 1970; version 1 did not record it
+    history: list[dict[str, Any]] = field(default_factory=list)  # the earlier records of this id, newest first
+
+    @property
+    def folders(self) -> list[str]:
+        """The folders under weights/ that this record needs."""
+        return [self.folder, *(earlier["folder"] for earlier in self.history)]
 
     @property
     def key(self) -> int:
@@ -52,8 +66,9 @@ def decode(data: bytes, lora_task_id: int) -> Record | None:
         line, checksum = data.splitlines()
         if hashlib.sha256(line).hexdigest().encode() == checksum:
             values = json.loads(line)
+            values["text"] = sys.intern(values.get("text", ""))  # Adapters with the same settings share one copy.
             record = Record(**{name: values[name] for name in _FIELDS if name in values})
-            if record.key == lora_task_id and FOLDER_NAME.fullmatch(record.folder):
+            if record.key == lora_task_id and all(map(FOLDER_NAME.fullmatch, record.folders)):
                 return record
     return None
 

@@ -5,17 +5,17 @@ import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
+from typing import IO
 
-from lora_cache.errors import UnavailableError
+from lora_cache.errors import InvalidArgumentError, UnavailableError
 from lora_cache.store.change_log import SLOTS, ChangeLog
 from lora_cache.store.files import refresh_folder, sync_folder
-from lora_cache.store.store import Store, explain_write_errors
+from lora_cache.store.store import FORMAT_VERSION, Store, explain_write_errors
 
 
 class SharedStore(Store):
     """A store whose changes must be made inside `turn`, after `catch_up`. Any thread may call `is_behind`."""
 
-    _LOCK_MODE = fcntl.LOCK_SH
     _changes_seen: int
 
     @contextlib.contextmanager
@@ -61,6 +61,26 @@ class SharedStore(Store):
         self.deleted_ids -= self._needless_marks()
         follow({*contents, *self._ids_with_stale_names})
         self._changes_seen = end
+
+    def _lock(self, file: IO[bytes]) -> None:
+        """Joins the replicas. It migrates an older store first, inside a turn, so that several may start at once."""
+        if self._check_format() < FORMAT_VERSION:
+            with ChangeLog(self.path).turn():
+                refresh_folder(self.path)
+                if (version := self._check_format()) < FORMAT_VERSION:
+                    try:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        raise InvalidArgumentError(
+                            f"servers of an earlier release are using the adapter store {self.path}, which has format "
+                            f"version {version}: stop them all, so that this one can bring it to version "
+                            f"{FORMAT_VERSION}"
+                        ) from None
+                    try:
+                        self._migrate()
+                    finally:
+                        fcntl.flock(file, fcntl.LOCK_UN)
+        self._take_lock(file, fcntl.LOCK_SH)
 
     def _open(self) -> None:
         """Opens the store. The scan may take long, so it happens outside a turn.

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +22,7 @@ from lora_cache.store.change_log import NEXT_LOCK, WRITER_LOCK
 from lora_cache.store.files import TEMPORARY, make_folder, read_small_files, replace_file, sync_folder, write_file
 from lora_cache.store.record import FOLDER_NAME, Record, decode, legible_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER, LOCK = "lora-cache-store.json", "lora-cache-store.lock"
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -38,8 +39,6 @@ class DamagedError(LoraCacheError):
 class Store:
     """An open store. It takes one change at a time, but any thread may call `files` and `remove_folder` meanwhile."""
 
-    _LOCK_MODE = fcntl.LOCK_EX
-
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
             raise InvalidArgumentError("--adapter-store needs a folder")
@@ -54,7 +53,8 @@ class Store:
             with contextlib.ExitStack() as undo:
                 make_folder(self.path)
                 self._check_format()  # first, so that nothing is written in somebody else's folder
-                self._lock(undo.enter_context((self.path / LOCK).open("a+b")))  # NFS locks need read and write
+                lock_file = undo.enter_context((self.path / LOCK).open("a+b"))  # NFS locks need read and write
+                self._lock(lock_file)
                 self._open()
                 self.close = undo.pop_all().close
         except OSError as error:
@@ -87,6 +87,8 @@ class Store:
                     owner=owner_of(lora_task_id),
                     **self._name_fields(lora_task_id, name),
                     pinned_in=old.pinned_in if old else "",
+                    history=old.history if old else [],
+                    uploaded_at=time.time(),
                     folder=folder.name,
                     config_sha256=write_file(folder / CONFIG, [files.config]),
                     weights_sha256=write_file(folder / WEIGHTS, iter(lambda: weights.read(_CHUNK_BYTES), b"")),
@@ -215,8 +217,12 @@ class Store:
     # Opening.
 
     def _lock(self, file: IO[bytes]) -> None:
+        self._take_lock(file, fcntl.LOCK_EX)
+        self._migrate()
+
+    def _take_lock(self, file: IO[bytes], mode: int) -> None:
         with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(file, self._LOCK_MODE | fcntl.LOCK_NB)
+            return fcntl.flock(file, mode | fcntl.LOCK_NB)
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -232,7 +238,19 @@ class Store:
         self._create()
         self._remove_leftovers(*self._scan())
 
-    def _check_format(self) -> None:
+    def _migrate(self) -> None:
+        """Brings an older store to this format. The caller must be the only server that has it open.
+
+        A version 1 record is also a version 2 record, so only the marker changes, in one rename.
+        """
+        if self._check_format() < FORMAT_VERSION:
+            self._write_marker()
+
+    def _write_marker(self) -> None:
+        replace_file(self.path / MARKER, b'{"format_version": %d}\n' % FORMAT_VERSION)
+
+    def _check_format(self) -> int:
+        """Returns the store's format version, or raises if this release cannot open the folder."""
         names = os.listdir(self.path)
         if MARKER not in names:
             ours = (LOCK, WRITER_LOCK, NEXT_LOCK, MARKER + TEMPORARY, "lost+found")
@@ -241,7 +259,7 @@ class Store:
                     f"{self.path} is not an adapter store: it holds {min(others)!r} and has no {MARKER}. "
                     "Give --adapter-store an empty or new folder"
                 )
-            return
+            return FORMAT_VERSION
         try:
             newer = (version := json.loads((self.path / MARKER).read_bytes())["format_version"]) > FORMAT_VERSION
         except (ValueError, KeyError, TypeError):
@@ -253,10 +271,11 @@ class Store:
             )
         if "records" not in names and "weights" in names:  # every adapter's files would be taken for leftovers
             raise InvalidArgumentError(f"{self._records} is missing: restore it from a backup")
+        return int(version)
 
     def _create(self) -> None:
         if not (self.path / MARKER).exists():
-            replace_file(self.path / MARKER, b'{"format_version": %d}\n' % FORMAT_VERSION)
+            self._write_marker()
         sync_folder(self.path)
         make_folder(self._records)
         make_folder(self._weights)
@@ -293,7 +312,8 @@ class Store:
         for path in temporary_files:
             path.unlink(missing_ok=True)
         if not self.damaged:  # a folder that no record names may belong to a damaged one
-            for folder in filter(FOLDER_NAME.fullmatch, folders - {record.folder for record in self.records.values()}):
+            needed = {folder for record in self.records.values() for folder in record.folders}
+            for folder in filter(FOLDER_NAME.fullmatch, folders - needed):
                 self.remove_folder(folder)
 
 

@@ -313,7 +313,7 @@ def test_a_second_server_is_refused_before_the_weights_load(start, monkeypatch):
     ("name", "text", "message"),
     [
         ("notes.txt", "mine", "is not an adapter store: it holds 'notes.txt'"),
-        (MARKER, '{"format_version": 2}', "format version 2.*upgrade lora-cache"),
+        (MARKER, '{"format_version": 3}', "format version 3.*upgrade lora-cache"),
         (MARKER, '{"format_ver', "is damaged"),
     ],
 )

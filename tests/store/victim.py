@@ -10,6 +10,7 @@ import lora_cache.engine.engine
 import lora_cache.kernels.reference  # noqa: F401
 import server.fronts  # noqa: F401
 from lora_cache.store.shared import SharedStore
+from lora_cache.store.store import Store
 from server.cli import main
 
 _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
@@ -55,3 +56,8 @@ def change_shared_store(folder, kind, fatal_event):
         else:
             store.put(files, files.stamp(), 1, other.name, **summary)
         store.remove_folder(old.folder)
+
+
+def open_store(folder, shared, fatal_event):
+    die_at(fatal_event, str(folder))
+    (SharedStore if shared else Store)(folder)
