@@ -37,7 +37,10 @@ REFUSED_FIELDS = {
     "kasa_config": f"alters the base weights; {MERGE_INSTEAD}",
     "arrow_config": "routes each token among several adapters; upload them one by one",
     "target_parameters": f"adapts parameters instead of modules; {MERGE_INSTEAD}",
-    "layer_replication": f"adds layers to the model; {MERGE_INSTEAD}",
+    "layer_replication": (
+        "adds layers to the model; save a base model that has its own copy of each repeated layer, serve that, "
+        "and remove this field"
+    ),
     "megatron_config": "splits the matrices among devices; export the adapter for the transformers model",
     "enable_lora": f"adapts parts of a fused matrix, as PEFT did before 0.3; with that version, {MERGE_INSTEAD}",
 }

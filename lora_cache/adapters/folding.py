@@ -13,7 +13,6 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_cache.adapters.config import MERGE_INSTEAD
 from lora_cache.adapters.layout import ABSENT, TOKEN_DIGITS, SavedLayout, SavedRows
 from lora_cache.adapters.saved import OwnMatrix, SavedModules
 from lora_cache.adapters.weights import AdapterWeights, ComputedTensor, ModuleWeights, dora_gain, floats
@@ -36,12 +35,17 @@ def fold(
     keys = (f"{norm.path}.{kind}" for norm in spec.norms for kind in ("weight", "bias")) if saved.norms else ()
     norms = tuple(piece.add(saved.norms[key]) if key in saved.norms else ABSENT for key in keys)
 
-    tables = []
+    tables: list[SavedRows] = []
+    last_matrix = None
     for end in (spec.embedding, spec.head):
         matrix = saved.matrices.get(end.path)
         if matrix and end.path in lora and (len(matrix.tokens) or saved.vocab_size != spec.vocab_size):
             matrix, modules[end.path] = _merged(matrix, lora[end.path], end)
-        tables.append(piece.add_rows(matrix) if matrix else SavedRows(first_tail=spec.vocab_size))
+        if matrix is None:
+            tables.append(SavedRows(first_tail=spec.vocab_size))
+        else:  # A head that is still tied shares the embedding's rows.
+            tables.append(tables[0] if matrix is last_matrix else piece.add_rows(matrix))
+        last_matrix = matrix
 
     layout = None
     if piece.values or saved.vocab_size != spec.vocab_size:
@@ -108,7 +112,10 @@ def _with_bias(
 def _merged(matrix: OwnMatrix, lora: ModuleWeights, end: Module) -> tuple[OwnMatrix, ModuleWeights]:
     """Returns the embedding or the head with its LoRA merged in, and that LoRA in the base model's shape."""
     if lora.bias and len(matrix.tokens):
-        raise InvalidArgumentError(f"lora_bias on {end.path} cannot be served with saved rows of it; {MERGE_INSTEAD}")
+        raise InvalidArgumentError(
+            f"lora_bias on {end.path} cannot be served with added or changed rows of it; "
+            "train with that module in modules_to_save instead of target_modules"
+        )
     is_embedding, rank = end.stored_transposed, lora.a.shape[0]
     a, b = cache(lambda: floats(lora.a)), cache(lambda: floats(lora.b))
 

@@ -57,11 +57,13 @@ def read_saved(
     wholes = {end.path: saved.pop(f"{end.path}.weight", None) for end in ends}
     vocab_size = _vocab_size(wholes, spec)
     trained_rows = _trained_rows(config, saved, ends, spec, vocab_size)
-    matrices = {
-        path: _own_matrix(whole, trained_rows.get(path, {}), _original(base, f"{path}.weight"), vocab_size)
-        for path, whole in wholes.items()
-        if whole or path in trained_rows or vocab_size != spec.vocab_size
-    }
+    matrices: dict[str, OwnMatrix] = {}
+    for path, whole in wholes.items():
+        rows, first = trained_rows.get(path), spec.embedding.path
+        if spec.tied_head and first in matrices and whole is wholes[first] and rows is trained_rows.get(first):
+            matrices[path] = matrices[first]
+        elif whole or rows or vocab_size != spec.vocab_size:
+            matrices[path] = _own_matrix(whole, rows or {}, _original(base, f"{path}.weight"), vocab_size)
     if score:
         matrices[spec.head.path] = _classifier(config, score, spec)
 
@@ -74,7 +76,7 @@ def read_saved(
                 "remove it if text generation does not need it"
             )
         _require_shape(tensor, original.shape)
-        if any(same_values(tensor, original, loaded_as) for loaded_as in _LOADED_AS):
+        if _is_copy(tensor, original):
             continue
         if path in spec.norm_index:
             norms[key] = tensor
@@ -131,7 +133,7 @@ def _tie(
         tied = originals | copies
     if not (found := [tied[key] for key in keys if key in tied]):
         return
-    if len(found) == 2 and not same_values(found[0], found[1]):
+    if len(found) == 2 and not (_is_copy(found[0], found[1]) or _is_copy(found[1], found[0])):
         names = [end.path.rpartition(".")[2] for end in ends]
         raise InvalidArgumentError(
             f"{quoted(found[0].name)} and {quoted(found[1].name)} differ, but the model ties them; to apply both, "
@@ -209,6 +211,10 @@ def _own_matrix(
 
         values = ComputedTensor.of(trained_rows[tokens[0]].name, source.shape, compute)
     return OwnMatrix(values, np.flatnonzero(differs))
+
+
+def _is_copy(tensor: StoredTensor, original: StoredTensor) -> bool:
+    return any(same_values(tensor, original, loaded_as) for loaded_as in _LOADED_AS)
 
 
 def _differing_rows(copy: StoredTensor, original: StoredTensor) -> NDArray[np.bool_]:

@@ -105,14 +105,15 @@ class Kernels(ABC, Generic[RowsT]):
         if not has_saved_modules(batch):
             return logits
         if (columns := self.saved.logit_columns(batch)) > (base_columns := logits.shape[1]):
-            logits = self.widened(logits, columns)
+            # Logits that were gathered from several devices are too wide for a back end's own buffers.
+            logits = _padded(logits, columns) if self.spec.shard else self.widened(logits, columns)
             logits[:, base_columns:].fill_(-torch.inf)
         self.saved.apply_heads(batch, self.final_states(), logits)
         return logits
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:
         """Returns the logits with more columns, within the workspace. The argument may be overwritten."""
-        return functional.pad(logits, (0, columns - logits.shape[1]))
+        return _padded(logits, columns)
 
     @abstractmethod
     def final_states(self) -> Tensor:
@@ -156,6 +157,10 @@ class Kernels(ABC, Generic[RowsT]):
     @abstractmethod
     def project_logits(self, x: RowsT, linear: Linear) -> RowsT:
         """softcap(linear(x)), in float32."""
+
+
+def _padded(logits: Tensor, columns: int) -> Tensor:
+    return functional.pad(logits, (0, columns - logits.shape[1]))
 
 
 def with_known_tokens(batch: Batch, last_tokens: Tensor | None) -> Batch:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +20,7 @@ from tests.support.kernel_cases import (
     make_spec,
     plain_layout,
     punica_requests,
+    saved_requests,
     varied_layout,
 )
 
@@ -36,6 +38,18 @@ def test_every_feature_in_float16_at_offsets_past_32_bits():
     spec = SPECS["every_feature"]
     requests = [request._replace(decode_steps=1) for request in feature_requests(spec, ranks=(1, 3, 18))]
     EmulatedRig(spec, torch.float16, graphs=False, first_byte=2**32).check(requests)
+
+
+def test_saved_modules_with_tokens_that_only_the_device_knows():
+    spec = SPECS["every_feature"]
+    rig = EmulatedRig(spec, torch.float16, graphs=False, first_byte=2**32)
+    first, second = rig.place(saved_requests(spec))
+    rig.compare(rig.kernels.with_saved_heads(rig.kernels.run(first), first), first)
+    # The base model's row stands for one that failed, and drew a token of the adapter in the next row.
+    second.token_ids[:2] = spec.vocab_size - 1, spec.vocab_size + 30
+    drawn = torch.tensor([spec.vocab_size + 39, *second.token_ids[1:]], device=H100)
+    overlapped = replace(second, token_ids=np.arange(-len(drawn), 0))
+    rig.compare(rig.kernels.with_saved_heads(rig.kernels.run(overlapped, drawn), overlapped), second)
 
 
 def test_unaligned_sizes_in_float32():

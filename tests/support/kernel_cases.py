@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from lora_cache.adapters.layout import ABSENT, Layout, LoraShape, lay_out
+from lora_cache.adapters.layout import ABSENT, Layout, LoraShape, SavedLayout, SavedRows, lay_out
 from lora_cache.device import allocate_ram
 from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.reference import ReferenceKernels
@@ -135,6 +135,27 @@ def varied_layout(spec, ranks, seed=0):
     return lay_out(spec, shapes)
 
 
+def saved_layout(spec, added_tokens=0, labels=0):
+    """Two in three norm vectors, every other token's rows, a tail of rows, and biases that have no LoRA."""
+    values = 0
+
+    def place(count):
+        nonlocal values
+        values += count
+        return values - count
+
+    def rows(size, tail):
+        listed = (size - tail) // 16 * 8
+        return SavedRows(place(3 * listed), place((listed + tail) * spec.hidden_size), listed, size - tail, tail)
+
+    vectors = [(norm.size, present) for norm in spec.norms for present in (True, norm.centred)]
+    norms = tuple(place(size) if present and index % 3 else ABSENT for index, (size, present) in enumerate(vectors, 1))
+    size, tail = spec.vocab_size + added_tokens, max(added_tokens, 0) + 8
+    embedding, head = rows(size, tail), rows(labels, labels) if labels else rows(size, tail)
+    shapes = {each.path: LoraShape(index % 3, 0.5, has_bias=True) for index, each in enumerate(spec.targets, 1)}
+    return lay_out(spec, shapes, SavedLayout(values, norms, embedding, head, size, labels))
+
+
 @dataclass(frozen=True, eq=False)
 class RandomAdapter:
     """Requests that share this object share an adapter."""
@@ -166,6 +187,13 @@ def feature_requests(spec, ranks=(1, 3, 8, 18)):
         Request(RandomAdapter(plain_layout(spec, 4, names=("q", "v", "qkv"))), 6),
         Request(varied[0], 2),
     ]
+
+
+def saved_requests(spec, decode_steps=1):
+    """A larger vocabulary, a smaller one and a classifier, all with saved modules, beside requests that have none."""
+    larger, smaller = (RandomAdapter(saved_layout(spec, added)) for added in (40, -24))
+    adapters = None, larger, RandomAdapter(plain_layout(spec, 4)), smaller, RandomAdapter(saved_layout(spec, labels=3))
+    return [Request(each, count, decode_steps) for each, count in zip(adapters, (2, 18, 1, 3, 1), strict=True)]
 
 
 class Workload:
@@ -205,7 +233,8 @@ class Workload:
                 done, prompt = computed[index], request.prompt_tokens
                 count = min(budget, prompt - done if done < prompt else int(done < prompt + request.decode_steps))
                 if count and len(step) < limits.max_batch_size:
-                    tokens = [self._rng.randrange(spec.vocab_size) for _ in range(count)]
+                    saved = request.adapter and request.adapter.layout.saved
+                    tokens = [self._rng.randrange((saved or spec).vocab_size) for _ in range(count)]
                     outputs = int(done + count >= prompt)
                     step.append(spans[index]._replace(token_ids=tokens, first_position=done, output_rows=outputs))
                     computed[index] += count
@@ -231,7 +260,15 @@ def _random_pieces(spec, layout, seed):
             rows[:, b_offset : b_offset + module.outputs] *= rank**-0.5
     pieces = [row[:count] for row, count in zip(rows, layout.piece_values, strict=False)]
     if (layout.modules[:, 2:] != ABSENT).any():
-        pieces.append(0.2 * torch.randn(layout.piece_values[-1], generator=generator))
+        pieces.append(0.2 * torch.randn(layout.piece_values[layout.max_rank], generator=generator))
+    if saved := layout.saved:
+        pieces.append(spec.hidden_size**-0.5 * torch.randn(saved.values, generator=generator))
+        for norm, offset in zip(spec.norms, saved.norms[::2], strict=True):
+            if offset != ABSENT:
+                pieces[-1][offset : offset + norm.size] += 1 - norm.weight_offset
+        for table in (saved.embedding, saved.head):
+            tokens = 2 * torch.arange(table.listed)
+            pieces[-1][table.ids_offset : table.rows_offset] = torch.cat([tokens % 256, tokens // 256, 0 * tokens])
     return pieces
 
 
@@ -264,7 +301,7 @@ class Rig:
     def check(self, requests, seed=0):
         """Asserts that every step's logits equal the reference's, and that no adapter was written over."""
         for number, batch in enumerate(self.place(requests, seed)):
-            self.compare(self.kernels.run(batch), batch, f"step {number}")
+            self.compare(self.kernels.with_saved_heads(self.kernels.run(batch), batch), batch, f"step {number}")
         for offset, values in self.contents:
             assert torch.equal(self.kernels.arena[offset : offset + values.nbytes].cpu(), values.view(torch.uint8))
 
@@ -272,6 +309,7 @@ class Rig:
         """Runs the reference on `batch`, which must be its next step."""
         expected = self.reference.run(batch)
         assert expected.isfinite().all()
+        expected = self.reference.with_saved_heads(expected, batch)
         tolerance = TOLERANCES[self.dtype]
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0, msg=lambda text: f"{label}: {text}")
 

@@ -169,8 +169,6 @@ class CpuKernels(Kernels[Rows]):
         return self._logits[: len(batch.output_rows)]
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:
-        if self.spec.shard:
-            return super().widened(logits, columns)
         wide = self._view("delta", columns)[: len(logits)]  # The forward pass has no more use for this buffer.
         wide.numpy()[:, : logits.shape[1]] = logits.numpy()
         return wide

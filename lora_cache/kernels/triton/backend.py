@@ -171,8 +171,6 @@ class TritonKernels(Kernels[Rows]):
         return self._rows("logits", self.spec.vocab_size).values[: len(batch.output_rows)]
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:
-        if self.spec.shard:
-            return super().widened(logits, columns)
         wide = self._rows("logits", columns).values[: len(logits)]
         wide[:, : logits.shape[1]].copy_(logits.clone())  # The clone takes memory that sampling has not yet needed.
         return wide

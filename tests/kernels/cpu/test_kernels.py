@@ -19,6 +19,7 @@ from tests.support.kernel_cases import (
     make_spec,
     plain_layout,
     punica_requests,
+    saved_requests,
     varied_layout,
 )
 
@@ -46,6 +47,7 @@ def test_equal_to_the_reference(make_rig, name, dtype):
     for shape in PUNICA_SHAPES:
         rig.check(punica_requests(rig.spec, shape))
     rig.check(feature_requests(rig.spec))
+    rig.check(saved_requests(rig.spec))
     rig.check([Request(RandomAdapter(varied_layout(rig.spec, (2, 7))), 1, 3)])
 
 

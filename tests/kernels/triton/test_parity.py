@@ -17,6 +17,8 @@ from tests.support.kernel_cases import (
     feature_requests,
     plain_layout,
     punica_requests,
+    saved_layout,
+    saved_requests,
     varied_layout,
 )
 from tests.support.triton_rig import DEVICE, triton_rig
@@ -63,6 +65,11 @@ def test_every_feature_in_16_bits_at_offsets_past_32_bits(name, dtype, graphs):
     rig.check([Request(adapter, 18, decode_steps=1)])
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("every_feature", "float32"), ("gpt2", "float16"), ("odd", "float32")])
+def test_saved_modules(name, dtype, graphs):
+    triton_rig(SPECS[name], getattr(torch, dtype), graphs=graphs, first_byte=2**32).check(saved_requests(SPECS[name]))
+
+
 def test_work_split_along_inputs_columns_and_keys():
     spec = SPECS["every_feature"]
     spec = replace(spec, layers=(replace(spec.layers[0], window=21), spec.layers[1]))
@@ -78,7 +85,7 @@ def test_work_split_along_inputs_columns_and_keys():
 
 def test_a_step_whose_ranks_outgrow_the_buffers_runs_in_parts():
     spec, limits = replace(PLAIN, layers=PLAIN.layers[:1]), replace(LIMITS, max_batch_tokens=16)
-    huge, small = (RandomAdapter(plain_layout(spec, rank, names=("k", "down"))) for rank in (650, 2))
+    huge, small = RandomAdapter(plain_layout(spec, 650, names=("k", "down"))), RandomAdapter(saved_layout(spec, 8))
     rig = triton_rig(spec, limits=limits)
     staged, stage = [], rig.kernels.stage
     rig.kernels.stage = lambda step: staged.append(step) or stage(step)
