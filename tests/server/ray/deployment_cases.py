@@ -144,6 +144,15 @@ def test_openai_and_the_command_line(ray, client):
     assert web.delete("/v1/adapters/a%2Fb c").json()["deleted"]
 
 
+def test_classify(ray, client):
+    client.upload_adapter(GIVEN.classifier, lora_task_id=9, name="mood")
+    expected, body = pytest.approx(GIVEN.label_logits, abs=1e-3), {"model": "mood", "input": GIVEN.prompt}
+    with Client(ray.address, api_key=API_KEY) as user:
+        assert user.classify(GIVEN.prompt, lora_task_id=9).logits == expected
+    assert web_client(ray, API_KEY).post("/classify", json=body).json()["data"][0]["logits"] == expected
+    assert refusal(web_client(ray).post("/classify", json=body))[0] == 401
+
+
 def test_keys(ray, client):
     with Client(ray.address) as stranger, pytest.raises(UnauthenticatedError):
         stranger.generate("Hi")

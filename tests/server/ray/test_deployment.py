@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.parity import PROMPT
 from tests.support.paths import ROOT
+from tests.support.saved_modules import make_finetune
 from tests.support.tiny import make_adapter, peft_greedy
 
 
@@ -26,6 +28,9 @@ def test_a_deployment(long_model, adapter_folders, tmp_path):
     adapters = {str(folder): peft_greedy(long_model, folder, PROMPT, 3) for folder in adapter_folders[:2]}
     large = make_adapter(tmp_path / "large", long_model, r=64)
     given = {"model": long_model, "prompt": PROMPT, "adapters": adapters, "large": large}
+    classifier = make_finetune(tmp_path / "classifier", long_model, labels=2)
+    logits = classifier.oracle()(input_ids=torch.tensor([PROMPT])).logits[0].tolist()
+    given |= {"classifier": classifier.folder, "label_logits": logits}
     (tmp_path / "given.json").write_text(json.dumps(given, default=str))
     variables = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
