@@ -11,6 +11,7 @@ from lora_cache.catalog.departures import Departures, OwnedName
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.owners import LAST_TASK_ID, adapter_key, owner_of, task_id_of
+from lora_cache.validation import is_printable
 
 # The server picks the id after the highest that it has seen below this. Larger ids, such as hashes, do not count,
 # because they would use up the range.
@@ -199,7 +200,7 @@ class Names:
 def check_name(name: str) -> None:
     if len(name) > MAX_NAME_LENGTH:
         raise InvalidArgumentError(f"an adapter's name has at most {MAX_NAME_LENGTH} characters, not {len(name)}")
-    if not name.isprintable():
+    if not is_printable(name):
         raise InvalidArgumentError(f"the name {name!r} has a character that cannot be printed")
     if name.isdecimal():
         raise InvalidArgumentError(f"the name {name!r} would be taken for a task id: give it as the id instead")

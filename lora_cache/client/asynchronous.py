@@ -158,8 +158,10 @@ class AsyncClient:
         request = pb.GetAdapterRequest(lora_task_id=wire.task_id(lora_task_id))
         return wire.decode_adapter(await self._call(self._stub.GetAdapter, request))
 
-    async def list_adapters(self, *, after: int | None = None, limit: int | None = None) -> list[Adapter]:
-        listing = Listing(after, limit)
+    async def list_adapters(
+        self, *, after: int | None = None, limit: int | None = None, name: str = ""
+    ) -> list[Adapter]:
+        listing = Listing(after, limit, name)
         while (request := listing.next_request()) is not None:
             listing.add(await self._call(self._stub.ListAdapters, request))
         return listing.adapters

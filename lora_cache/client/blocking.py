@@ -128,9 +128,9 @@ class Client:
         request = pb.GetAdapterRequest(lora_task_id=wire.task_id(lora_task_id))
         return wire.decode_adapter(self._call(self._stub.GetAdapter, request))
 
-    def list_adapters(self, *, after: int | None = None, limit: int | None = None) -> list[Adapter]:
-        """Returns the adapters in order of task id, starting after the id `after`."""
-        listing = Listing(after, limit)
+    def list_adapters(self, *, after: int | None = None, limit: int | None = None, name: str = "") -> list[Adapter]:
+        """Returns the adapters in order of task id, starting after the id `after`. A `name` picks one."""
+        listing = Listing(after, limit, name)
         while (request := listing.next_request()) is not None:
             listing.add(self._call(self._stub.ListAdapters, request))
         return listing.adapters

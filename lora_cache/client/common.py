@@ -15,6 +15,7 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableE
 from lora_cache.messages import Adapter, Completion, Tier
 from lora_cache.security import Tls, check_key, is_loopback
 from lora_cache.v1 import lora_cache_pb2 as pb
+from lora_cache.validation import check_text
 from lora_cache.wire import task_id, whole_number
 
 UPLOAD_CHUNK_BYTES = 1 << 20
@@ -106,7 +107,8 @@ class Listing:
     Send `next_request()` and `add` each reply, until there is no next request.
     """
 
-    def __init__(self, after: int | None, limit: int | None) -> None:
+    def __init__(self, after: int | None, limit: int | None, name: str) -> None:
+        self._name = check_text("name", name)
         self.adapters: list[Adapter] = []
         self._page_token: str | None = "" if after is None else str(whole_number("after", after))
         self._limit = wire.MAX_TASK_ID if limit is None else whole_number("limit", limit)
@@ -115,10 +117,11 @@ class Listing:
         wanted = min(self._limit - len(self.adapters), wire.MAX_PAGE_SIZE)
         if self._page_token is None or wanted <= 0:
             return None
-        return pb.ListAdaptersRequest(page_size=wanted, page_token=self._page_token)
+        return pb.ListAdaptersRequest(page_size=wanted, page_token=self._page_token, name=self._name)
 
     def add(self, page: pb.ListAdaptersResponse) -> None:
-        self.adapters += map(wire.decode_adapter, page.adapters)
+        # A server of an earlier release ignores the name, and lists everything.
+        self.adapters += (wire.decode_adapter(each) for each in page.adapters if self._name in ("", each.name))
         self._page_token = page.next_page_token or None
 
 

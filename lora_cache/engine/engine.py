@@ -14,6 +14,7 @@ from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
@@ -21,7 +22,7 @@ from lora_cache.engine.generation import Generation
 from lora_cache.engine.handle import EngineHandle
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
-from lora_cache.errors import InvalidArgumentError
+from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.executor.start import start_executor
 from lora_cache.memory_plan import check_available, describe, plan_memory
 from lora_cache.messages import Adapter, CacheStats, Classification, Completion, Prompt, Sampling, TenantUsage, Tier
@@ -157,11 +158,17 @@ class Engine:
     def get_adapter(self, lora_task_id: int) -> Adapter:
         return self._admin.get(_task_id(lora_task_id))
 
-    def list_adapters(self, *, after: int | None = None, limit: int | None = None) -> list[Adapter]:
-        """Lists the adapters in order of task id."""
+    def list_adapters(self, *, after: int | None = None, limit: int | None = None, name: str = "") -> list[Adapter]:
+        """Lists the adapters in order of task id. With a `name`, it lists only the adapter that has it."""
         after = None if after is None else check_integer("after", after)
         limit = None if limit is None else check_integer("limit", limit, 2**32)
-        return self._admin.list(after, limit)
+        if not check_text("name", name):
+            return self._admin.list(after, limit)
+        try:
+            named = self._admin.get(self._admin.id_of(name[: MAX_NAME_LENGTH + 1]))
+        except NotFoundError:
+            return []
+        return [named][:limit] if after is None or named.lora_task_id > after else []
 
     def delete_adapter(self, lora_task_id: int) -> None:
         """Deletes an adapter. Accepted requests finish on it, and its bytes are freed after the last of them."""

@@ -10,6 +10,9 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.models.json_file import read_object
+
+_JSON_FILES = ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 
 
 class Tokenizer:
@@ -21,8 +24,12 @@ class Tokenizer:
                 self._tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # The libraries raise every kind of error, even a bare Exception.
-            cause = " ".join(str(error).split())
-            raise InvalidArgumentError(f"cannot load the tokenizer in {folder}: {cause}") from error
+            files = [folder / name for name in _JSON_FILES if (folder / name).is_file()]
+            for path in files:
+                read_object(path)  # Unlike the libraries, this names a file that is not a JSON object.
+            cause, names = " ".join(str(error).split()), ", ".join(path.name for path in files)
+            advice = f" (check {names})" if names else ""
+            raise InvalidArgumentError(f"cannot load the tokenizer in {folder}: {cause}{advice}") from error
         if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._tokenizer.all_special_ids):
             raise InvalidArgumentError(f"cannot load the tokenizer in {folder}: there is no tokenizer.json")
         # A saved tokenizer may carry its training settings, which would silently truncate prompts.

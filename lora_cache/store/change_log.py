@@ -5,7 +5,9 @@ opened afresh for every use, which is what makes an NFS client show what another
 """
 
 import contextlib
+import errno
 import fcntl
+import logging
 import os
 import struct
 import time
@@ -16,12 +18,15 @@ from lora_cache.errors import UnavailableError
 from lora_cache.owners import KEY_BYTES, adapter_key, owner_of, task_id_of
 from lora_cache.store.files import overwrite, replace_file
 
+logger = logging.getLogger("lora_cache")
+
 LOG, WRITER_LOCK, NEXT_LOCK = "lora-cache-store.changes", "lora-cache-store.writer.lock", "lora-cache-store.next.lock"
 SLOTS = 65_536
 TURN_TIMEOUT_SECONDS = 30.0
 
 _RETRY_SECONDS = 0.01
 _NUMBER = struct.Struct("<Q")
+_MOST_TICKS = 2**48  # No store lives to count this far, so a larger counter is damage.
 
 
 class ChangeLog:
@@ -31,10 +36,19 @@ class ChangeLog:
         self._folder, self._path = folder, folder / LOG
 
     def create(self) -> None:
-        if not self._path.exists() or self._path.stat().st_size != _NUMBER.size + KEY_BYTES * SLOTS:
-            replace_file(self._path, bytes(_NUMBER.size + KEY_BYTES * SLOTS))
+        """Makes the log, or replaces a damaged one. Nothing is lost, as the other replicas then read every record."""
+        if self._path.exists():
+            if self._path.stat().st_size == _NUMBER.size * (1 + SLOTS) and self._read_counter() < _MOST_TICKS:
+                return
+            logger.warning("%s is damaged, and is made anew", self._path)
+        replace_file(self._path, bytes(_NUMBER.size * (1 + SLOTS)))
 
     def ticks(self) -> int:
+        if (ticks := self._read_counter()) >= _MOST_TICKS:
+            raise OSError(errno.EIO, f"{LOG} is damaged: start or restart one replica, which makes it anew")
+        return ticks
+
+    def _read_counter(self) -> int:
         with self._path.open("rb", buffering=0) as file:
             return int.from_bytes(file.read(_NUMBER.size), "little")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lora_cache.owners import adapter_key
+from lora_cache.validation import is_printable
 
 FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
 
@@ -78,5 +79,5 @@ def legible_name(damaged: bytes) -> str:
     with contextlib.suppress(ValueError):
         if found := re.search(rb'"name": ("(?:[^"\\]|\\.)*")', damaged):
             name: str = json.loads(found[1])
-            return name if name.isprintable() else ""
+            return name if is_printable(name) else ""
     return ""

@@ -1,8 +1,8 @@
 """`lora-cache adapters upload`, `list`, `delete`, `pin` and `unpin`."""
 
-import dataclasses
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,6 +12,7 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableE
 from lora_cache.messages import Adapter, Tier
 from lora_cache.units import format_bytes
 from lora_cache.validation import parse_task_id
+from lora_cache.wire import MAX_PAGE_SIZE
 from server.commands.options import AsJson, BaseModel, Connect, find_task_id, with_client
 from server.terminal import console, one_line, print_error, print_warning
 
@@ -84,31 +85,56 @@ def _report_upload(adapter: Adapter) -> None:
 @with_client
 def list_adapters(connect: Connect, as_json: AsJson = False) -> None:
     """List the server's adapters."""
-    from rich.table import Column, Table
-
     with connect() as client:
-        adapters = client.list_adapters()
-    if as_json:
-        print(json.dumps([dataclasses.asdict(adapter) for adapter in adapters], indent=2))
-        return
-    headings = ("ID", "NAME", "RANK", "SIZE", "TIERS", "PINNED", "REQUESTS", "DIGEST")
-    with_models = len({adapter.model for adapter in adapters}) > 1
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    if with_models:
-        table.add_column("MODEL", overflow="fold")
-    for adapter in adapters:
-        table.add_row(
-            str(adapter.lora_task_id),
-            one_line(adapter.name),
-            str(adapter.max_rank),
-            format_bytes(adapter.size_bytes),
-            ",".join(adapter.tiers),
-            adapter.pinned_in or "",
-            str(adapter.active_requests),
-            adapter.digest[:12],
-            *[one_line(adapter.model)] * with_models,
-        )
-    console().print(table)
+        if as_json:
+            return _print_json(_pages(client))
+        _print_table(_pages(client), with_models=len(client.stats().models) > 1)
+
+
+def _pages(client: "Client") -> Iterator[list[Adapter]]:
+    """Yields the adapters a page at a time. There is always a first page, even if it is empty."""
+    yield (page := client.list_adapters(limit=MAX_PAGE_SIZE))
+    while len(page) == MAX_PAGE_SIZE:
+        yield (page := client.list_adapters(after=page[-1].lora_task_id, limit=MAX_PAGE_SIZE))
+
+
+def _print_json(pages: Iterable[list[Adapter]]) -> None:
+    """Prints one JSON array. Each page is encoded as an array of its own, and loses its brackets."""
+    opening = "["
+    for page in filter(None, pages):
+        print(opening + json.dumps([*map(vars, page)], indent=2)[1:-2], end="", flush=True)
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _print_table(pages: Iterable[list[Adapter]], *, with_models: bool) -> None:
+    """Prints each page as it comes, so a column may widen further down. Rich's tables take a millisecond a row."""
+    from rich.cells import cell_len
+
+    rows = [["ID", "NAME", "RANK", "SIZE", "TIERS", "PINNED", "REQUESTS", "DIGEST", "MODEL"]]
+    widths = [0] * (len(rows[0]) - (not with_models))
+    for page in pages:
+        rows += map(_row, page)
+        widths = [max([width, *(cell_len(row[column]) for row in rows)]) for column, width in enumerate(widths)]
+        for row in rows:
+            cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False))
+            print("  ".join(cells).rstrip())
+        sys.stdout.flush()
+        rows = []
+
+
+def _row(adapter: Adapter) -> list[str]:
+    return [
+        str(adapter.lora_task_id),
+        one_line(adapter.name),
+        str(adapter.max_rank),
+        format_bytes(adapter.size_bytes),
+        ",".join(adapter.tiers),
+        adapter.pinned_in or "",
+        str(adapter.active_requests),
+        adapter.digest[:12],
+        one_line(adapter.model),
+    ]
 
 
 @with_client

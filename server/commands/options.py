@@ -143,7 +143,6 @@ with_settings = flags_of(
 def find_task_id(client: "Client", id_or_name: str) -> int:
     if (lora_task_id := parse_task_id(id_or_name)) is not None:
         return lora_task_id
-    for adapter in client.list_adapters():
-        if adapter.name and adapter.name == id_or_name:
-            return adapter.lora_task_id
+    if id_or_name and (named := client.list_adapters(name=id_or_name, limit=1)):
+        return named[0].lora_task_id
     raise NotFoundError(f"no adapter is named {id_or_name!r}: see `lora-cache adapters list`")

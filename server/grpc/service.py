@@ -105,7 +105,9 @@ class LoraCacheService:
         size = min(request.page_size or wire.DEFAULT_PAGE_SIZE, wire.MAX_PAGE_SIZE)
         with self._context.call(authorization(call)) as engine:
             after = _last_id(request.page_token)
-            found = await self._context.run_adapter_call(engine.list_adapters, after=after, limit=size + 1)
+            found = await self._context.run_adapter_call(
+                engine.list_adapters, after=after, limit=size + 1, name=request.name
+            )
         return pb.ListAdaptersResponse(
             adapters=map(wire.encode_adapter, found[:size]),
             next_page_token=str(found[size - 1].lora_task_id) if len(found) > size else "",

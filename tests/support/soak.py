@@ -3,7 +3,8 @@
     python -m tests.support.soak
 
 Clients cancel, disconnect, replace, delete and send bad input. A sample of the answers is compared with PEFT, using
-the adapter whose digest each answer names. The test prints its figures as JSON, and exits with 1 if a check fails.
+the adapter whose digest each answer names. A second server then gets the inputs of `hostile.py`, and SIGTERM.
+The test prints its figures as JSON, and exits with 1 if a check fails.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from peft import PeftModel
 
 from lora_cache import AsyncClient, Client, Completion, LoraCacheError, Sampling, Tier
 from lora_cache.adapters.files import AdapterFiles
+from tests.support.health_watch import watching_health
+from tests.support.hostile import Sizes, hostile_soak
 from tests.support.serving import serve_process
 from tests.support.tiny import VOCABULARY, load_model, make_adapter, make_model
 
@@ -33,6 +36,7 @@ RANKS = (2, 4, 8, 16)
 SAMPLED_ANSWERS = 1000
 LOGPROB_TOLERANCE = 1e-3
 MOST_GROWTH = 0.05
+SLOWEST_HEALTH_SECONDS = 1
 BUSY = {"RESOURCE_EXHAUSTED", "NOT_FOUND"}  # what any call may get when budgets are tight and others delete
 LONG = Sampling(max_tokens=200, ignore_eos=True)
 
@@ -212,6 +216,7 @@ async def watch_memory(soaking: Coroutine[None, None, None], pid: int, every_sec
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="memory is first read after a tenth of them")
+    parser.add_argument("--hostile-seconds", type=float, default=120, help="each input is sent at least once")
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--beat-seconds", type=float, default=2, help="how often each client acts, at most")
     parser.add_argument("--no-store", action="store_true", help="run without --adapter-store")
@@ -230,13 +235,16 @@ def main() -> int:
             threading.Thread(target=deque, args=(server.stderr, 0), daemon=True).start()
             soak = Soak(server.address, f"127.0.0.1:{http_port}", adapters)
             soaking = soak.run(arguments.clients, arguments.seconds, arguments.beat_seconds)
-            resident = asyncio.run(watch_memory(soaking, server.pid, arguments.seconds / 10))
+            with watching_health(f"127.0.0.1:{http_port}") as health:
+                resident = asyncio.run(watch_memory(soaking, server.pid, arguments.seconds / 10))
             pinned_bytes = bytes_left_pinned(server.address)
             overloaded = asyncio.run(overload(server.address, 10 * (batch_size + queue_length)))
             pinned_bytes += bytes_left_pinned(server.address)
             with Client(server.address) as client:
                 stats = client.stats()
         comparison = soak.compare_with_peft(model)
+        hostile, hostile_checks = hostile_soak(Path(folder), arguments.hostile_seconds, Sizes())
+    slowest_health = max(health["slowest_seconds"], hostile["health"]["slowest_seconds"])
     growth = resident[-1] / resident[0] - 1
     checks = {
         "every call ended as it may": not soak.faults,
@@ -244,6 +252,9 @@ def main() -> int:
         "nothing is left pinned": pinned_bytes == 0,
         "memory is steady": abs(growth) <= MOST_GROWTH,
         "overload is refused, and the rest finish": set(overloaded) == {"OK", "RESOURCE_EXHAUSTED"},
+        **hostile_checks,
+        "/health answers within a second": slowest_health <= SLOWEST_HEALTH_SECONDS
+        and [*health["statuses"]] == ["200"],
     }
     figures = {
         "outcomes": dict(sorted(soak.outcomes.items())),
@@ -255,6 +266,9 @@ def main() -> int:
         "resident_mib": [round(each / 2**20, 1) for each in resident],
         "resident_growth": round(growth, 4),
         "overload": overloaded,
+        "health": health,
+        "hostile": hostile,
+        "slowest_health_seconds": slowest_health,
         "checks": checks,
     }
     print(json.dumps(figures, indent=2))

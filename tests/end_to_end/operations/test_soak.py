@@ -1,8 +1,10 @@
-"""Runs a few seconds of the soak test. Only the full run can judge memory."""
+"""Runs a few seconds of the soak test. Only the full run can judge memory and times."""
 
 import asyncio
 
-from tests.support import soak
+import pytest
+
+from tests.support import hostile, soak
 from tests.support.serving import assert_drains, serving
 from tests.support.tiny import make_model
 
@@ -22,3 +24,9 @@ def test_a_short_soak_and_an_overload(tmp_path):
     assert comparison["wrong"] == 0
     # The comparison can fail: another base model's answers differ.
     assert clients.compare_with_peft(make_model(tmp_path / "other", seed=1))["wrong"] == comparison["compared"]
+
+
+@pytest.mark.slow
+def test_every_hostile_input_once_and_then_sigterm(tmp_path):
+    figures, checks = hostile.hostile_soak(tmp_path, 0, hostile.SMALL)
+    assert all(checks.values()), (checks, figures)
