@@ -269,7 +269,7 @@ def test_an_empty_record_can_be_deleted_and_a_later_releases_field_is_passed_ove
         engine.upload_adapter(adapters[1], lora_task_id=2)
     (folder / "records" / "2.record").write_bytes(b"")
     first = folder / "records" / "1.record"
-    line = json.dumps(json.loads(first.read_text().splitlines()[0]) | {"owner": "tenant"})
+    line = json.dumps(json.loads(first.read_text().splitlines()[0]) | {"colour": "blue"})
     first.write_text(f"{line}\n{hashlib.sha256(line.encode()).hexdigest()}\n")
     with start() as engine:
         engine.delete_adapter(2)

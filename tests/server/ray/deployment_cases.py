@@ -38,6 +38,7 @@ FOLDER = Path(os.environ["TEST_FOLDER"])
 GIVEN = SimpleNamespace(**json.loads((FOLDER / "given.json").read_text()))
 FIRST, SECOND = map(Path, GIVEN.adapters)
 API_KEY, ADMIN_KEY = os.environ["LORA_CACHE_API_KEY"], os.environ["LORA_CACHE_ADMIN_KEY"]
+TENANTS = FOLDER / "tenants.toml"
 ADAPTER_BYTES = 59_392
 ON_DEVICE = 40  # of GIVEN.large, whose rank is eight times as high
 
@@ -45,7 +46,8 @@ ON_DEVICE = 40  # of GIVEN.large, whose rank is eight times as high
 @pytest.fixture(scope="module")
 def ray():
     sizes = {"device_cache": ON_DEVICE * 8 * ADAPTER_BYTES + 2**16, "host_cache": "64MiB", "watermark": 0}
-    with deployment(FOLDER, model=GIVEN.model, **sizes) as running:
+    TENANTS.write_text('[tenants.acme]\nadmin_keys = ["key-of-acme"]\n')
+    with deployment(FOLDER, model=GIVEN.model, tenants=str(TENANTS), **sizes) as running:
         yield running
     print(running.log.read_text()[-3000:])
 
@@ -98,6 +100,36 @@ def health(ray):
     with open_channel(ray.address) as channel:
         status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
     return status == health_pb2.HealthCheckResponse.SERVING, web_client(ray).get("/health").status_code
+
+
+def test_a_key_names_its_tenant_and_a_changed_file_reaches_every_process(ray, replicas):
+    def is_let_in(address):
+        with Client(address, api_key="key-of-beta") as beta, suppress(UnauthenticatedError):
+            return beta.list_adapters() == []
+
+    assert not is_let_in(ray.address)
+    TENANTS.write_text(TENANTS.read_text() + '[tenants.beta]\nadmin_keys = ["key-of-beta"]\n')
+    wait_until(lambda: all(is_let_in(each.address) for each in (ray, *ray.replicas())))
+    with Client(ray.address, api_key="key-of-acme") as acme, Client(ray.address, api_key="key-of-beta") as beta:
+        acme.upload_adapter(FIRST, lora_task_id=7, name="sql")
+        with pytest.raises(NotFoundError):
+            answer(beta, 7)
+        beta.upload_adapter(SECOND, lora_task_id=7, name="sql")
+        assert is_peft(answer(acme, 7), FIRST) and is_peft(answer(beta, 7), SECOND)
+        for replica in ray.replicas():
+            with Client(replica.address, api_key="key-of-acme") as direct:
+                assert is_peft(answer(direct, 7), FIRST)
+        web = web_client(ray, "key-of-acme")
+        body = {"model": "sql", "prompt": "Hi", "max_tokens": 1}
+        reply = web.post("/v1/completions", json=body, headers={"x-request-id": "through-the-front"})
+        assert (reply.status_code, reply.headers["x-request-id"]) == (200, "through-the-front")
+        [usage], [described] = acme.usage(), web.get("/v1/usage").json()["data"]
+        assert (usage.tenant, usage.requests, usage.output_tokens) == ("acme", 4, 10)
+        assert [(each.name, each.requests) for each in usage.adapters] == [("sql", 4)]
+        assert [(each["lora_task_id"], each["requests"]) for each in described["adapters"]] == [("7", 4)]
+        assert "beta" not in web.get("/metrics").text
+        acme.delete_adapter(7)
+        beta.delete_adapter(7)
 
 
 def test_one_upload_serves_all_and_a_replace_and_a_delete_reach_all(ray, client, replicas):
