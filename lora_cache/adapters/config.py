@@ -107,7 +107,7 @@ class PeftConfig:
         Good adapters often have these fields wrong, so they are no reason to refuse one.
         """
         found = []
-        if unknown := [name for name in _set_fields(self._fields) if name not in REFUSED_FIELDS]:
+        if unknown := _set_fields(self._fields):
             found.append(f"{CONFIG_FILE} has fields that are not PEFT's, which PEFT ignores too: {quoted(unknown)}")
         if (task := self._fields.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM" and not is_classifier:
             found.append(f"task_type is {quoted(task)}, not CAUSAL_LM")

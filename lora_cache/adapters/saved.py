@@ -15,6 +15,7 @@ from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.adapters.weights import ComputedTensor, floats
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import same_values
+from lora_cache.models.families import name_in_spec
 from lora_cache.models.json_file import quoted
 from lora_cache.models.spec import ModelSpec, Module
 from lora_cache.models.tensor_file import StoredTensor, bits, cast
@@ -47,9 +48,10 @@ def read_saved(
     config: PeftConfig, tensors: Mapping[str, StoredTensor], base: Mapping[str, StoredTensor], spec: ModelSpec
 ) -> SavedModules:
     """Reads the tensors that are not LoRA's. Each is applied, shown to be redundant, or named in an error."""
-    copies, in_place = _copies_and_originals(config, tensors)
+    listed = tuple(filter(None, (name_in_spec(spec, name) for name in config.modules_to_save)))
+    copies, in_place = _copies_and_originals(listed, tensors)
     ends = (spec.embedding,) if SCORE in copies | in_place else (spec.embedding, spec.head)
-    _require_listed(config, copies, [each.path for each in (*ends, *spec.norms, *spec.targets[1:-1])])
+    _require_listed(listed, copies, [each.path for each in (*ends, *spec.norms, *spec.targets[1:-1])])
     if spec.tied_head:
         _tie(config, copies, in_place, ends)
     saved = in_place | copies
@@ -92,7 +94,7 @@ def read_saved(
 
 
 def _copies_and_originals(
-    config: PeftConfig, tensors: Mapping[str, StoredTensor]
+    listed: tuple[str, ...], tensors: Mapping[str, StoredTensor]
 ) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
     """Separates the copies that `modules_to_save` made from the tensors that PEFT loads over the base model's own.
 
@@ -104,8 +106,8 @@ def _copies_and_originals(
         parts = key.split(".")
         name = ".".join(part for part in parts if part not in {_COPY, *_ORIGINALS, "token_adapter"})
         path, _, kind = name.rpartition(".")
-        listed = path.endswith(config.modules_to_save) or f"{path}.{_COPY}.{kind}" in tensors
-        earlier = (copies if listed and _ORIGINALS.isdisjoint(parts) else originals).setdefault(name, tensor)
+        is_copied = path.endswith(listed) or f"{path}.{_COPY}.{kind}" in tensors
+        earlier = (copies if is_copied and _ORIGINALS.isdisjoint(parts) else originals).setdefault(name, tensor)
         if earlier is not tensor and not same_values(tensor, earlier):
             raise InvalidArgumentError(
                 f"{quoted(earlier.name)} and {quoted(tensor.name)} collide: they name the same tensor, so remove one"
@@ -113,8 +115,8 @@ def _copies_and_originals(
     return copies, originals
 
 
-def _require_listed(config: PeftConfig, copies: Mapping[str, StoredTensor], paths: list[str]) -> None:
-    endings = tuple(f".{name}" for name in config.modules_to_save)
+def _require_listed(listed: tuple[str, ...], copies: Mapping[str, StoredTensor], paths: list[str]) -> None:
+    endings = tuple(f".{name}" for name in listed)
     for path in paths:
         if f".{path}".endswith(endings) and f"{path}.weight" not in copies:
             raise InvalidArgumentError(
@@ -167,15 +169,18 @@ def _trained_rows(
 ) -> dict[str, dict[int, StoredTensor]]:
     """Takes the rows of `trainable_token_indices` out of `saved`, and returns them by module path and token."""
     rows: dict[str, dict[int, StoredTensor]] = {}
-    for end in ends:
-        tensor = saved.pop(f"{end.path}.{TOKEN_ROWS}", None)
+    tensors = [saved.pop(f"{end.path}.{TOKEN_ROWS}", None) for end in ends]
+    for end, tensor in zip(ends, tensors, strict=True):
         tokens = config.trainable_tokens(end.path, is_embedding=end is spec.embedding)
         # A tied head follows the embedding, unless it has tokens of its own.
-        if spec.tied_head and (shared := rows.get(spec.embedding.path)):
-            embedding_tokens = config.trainable_tokens(spec.embedding.path, is_embedding=True)
-            if tokens in ([], embedding_tokens):
-                rows[end.path] = shared
-                continue
+        if spec.tied_head and rows and tokens in ([], config.trainable_tokens(spec.embedding.path, is_embedding=True)):
+            if tensor and tensors[0] and not same_values(tensor, tensors[0]):
+                raise InvalidArgumentError(
+                    f"{quoted(tensor.name)} differs from the embedding's rows, but the model ties them; "
+                    "use the model that the adapter was trained on"
+                )
+            rows[end.path] = rows[spec.embedding.path]
+            continue
         if tensor is None and not tokens:
             continue
         if tensor is None:
@@ -200,12 +205,12 @@ def _own_matrix(
             differs[first : first + block.shape[0]] = _differing_rows(block, original.rows(first, block.shape[0]))
     values = source = whole or original.rows(0, vocab_size)
     if trained_rows:
-        tokens = np.fromiter(trained_rows, np.int64)
+        tokens = np.array(sorted(trained_rows), np.int64)
         differs[tokens] = True
 
         def compute(first: int, count: int) -> NDArray[np.float32]:
             rows = floats(source.rows(first, count))
-            for token in tokens[(first <= tokens) & (tokens < first + count)].tolist():
+            for token in tokens[tokens.searchsorted(first) : tokens.searchsorted(first + count)].tolist():
                 rows[token - first] = floats(trained_rows[token])
             return rows
 
