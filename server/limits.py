@@ -1,23 +1,35 @@
 """The limits that the fronts apply to requests before the engine sees them, and the share of open files each gets."""
 
+import asyncio
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from lora_cache.engine import handle_of
-from lora_cache.errors import ResourceExhaustedError
+from lora_cache.errors import DeadlineExceededError, ResourceExhaustedError
 from lora_cache.units import MIB, format_bytes
 
 if TYPE_CHECKING:
     from lora_cache import Engine
 
+BODY_SECONDS = 60
 # A body up to this size is parsed on the event loop, and is never refused for the sake of other bodies.
 SMALL_BODY_BYTES = 64 << 10
 MAX_HELD_BODY_BYTES = 256 * MIB
 _SPARE_ITEMS = 1 << 16  # This leaves room for an adapter's added tokens, and for the rest of a request.
 _KEPT_FILES = 384  # These are for 256 uploads, the adapter store, and the process's own files.
+
+
+@asynccontextmanager
+async def body_time_limit() -> AsyncIterator[None]:
+    """Ends a request whose body or message takes too long to arrive."""
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            yield
+    except TimeoutError:
+        raise DeadlineExceededError(f"the body did not arrive within {BODY_SECONDS} seconds") from None
 
 
 class BodyBudget:

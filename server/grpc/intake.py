@@ -11,7 +11,7 @@ from lora_cache import wire
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
 from server.context import ServerContext
 from server.grpc.calls import Call, rpc_status
-from server.limits import SMALL_BODY_BYTES, RequestSizes
+from server.limits import SMALL_BODY_BYTES, BodyClaim, RequestSizes, body_time_limit
 
 Decode = Callable[[bytes], Message]
 
@@ -39,16 +39,19 @@ class Intake(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         method = details.method
+        if method not in self._handlers:
+            if (handler := await continuation(details)) is None:
+                return None
+            self._handlers[method] = self._checked(handler)
         if self._closing:
             self._arrivals += 1
-            return grpc.stream_stream_rpc_method_handler(_wait_for_the_end)
+            serialize = self._handlers[method].response_serializer
+            return grpc.stream_stream_rpc_method_handler(_wait_for_the_end, None, serialize)
         # gRPC runs the whole call in this task, until its status has been sent.
         if not (self._context.draining or method.endswith(_STANDING_METHODS)) and (task := asyncio.current_task()):
             self._held_calls.add(task)
             task.add_done_callback(self._held_calls.discard)
-        if method not in self._handlers and (handler := await continuation(details)):
-            self._handlers[method] = self._checked(handler)
-        return self._handlers.get(method)
+        return self._handlers[method]
 
     async def close(self) -> None:
         """Leaves new calls unanswered from now on, and returns when they have stopped coming.
@@ -68,15 +71,10 @@ class Intake(grpc.aio.ServerInterceptor):
         if (decode := handler.request_deserializer) is None or handler.stream_stream:
             return handler
 
-        async def take_one(encoded: bytes, call: Call) -> Any:
+        async def take_one(_: object, call: Call) -> Any:
             with self._context.bodies.claim() as claim:
                 try:
-                    if len(encoded) <= SMALL_BODY_BYTES:
-                        request = _decode(decode, encoded)
-                    else:
-                        claim.resize(wire.check_message_size(len(encoded)))
-                        sizes = RequestSizes.of(self._context.loaded_engine)
-                        request = await self._context.run_codec(lambda: _decode_large(decode, encoded, sizes))
+                    request = await self._receive(decode, call, claim)
                 except LoraCacheError as error:
                     await call.abort(*rpc_status(error))
                 return await (handler.unary_unary or handler.unary_stream)(request, call)
@@ -84,18 +82,32 @@ class Intake(grpc.aio.ServerInterceptor):
         async def take_many(parts: AsyncIterator[bytes], call: Call) -> Any:
             return await handler.stream_unary(_DecodedParts(decode, parts), call)
 
-        if handler.stream_unary:
-            return grpc.stream_unary_rpc_method_handler(take_many, None, handler.response_serializer)
-        kind = grpc.unary_unary_rpc_method_handler if handler.unary_unary else grpc.unary_stream_rpc_method_handler
-        return kind(take_one, None, handler.response_serializer)
+        # A request is read as a stream, which is the same on the wire. Otherwise gRPC would wait for it for ever.
+        take, serialize = take_many if handler.stream_unary else take_one, handler.response_serializer
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(take, None, serialize)
+        return grpc.stream_unary_rpc_method_handler(take, None, serialize)
+
+    async def _receive(self, decode: Decode, call: Call, claim: BodyClaim) -> Message:
+        async with body_time_limit():
+            encoded = await call.read()
+        if not isinstance(encoded, bytes):
+            raise InvalidArgumentError("the call has no request")
+        if len(encoded) <= SMALL_BODY_BYTES:
+            return _decode(decode, encoded)
+        claim.resize(wire.check_message_size(len(encoded)))
+        sizes = RequestSizes.of(self._context.loaded_engine)
+        return await self._context.run_codec(lambda: _decode_large(decode, encoded, sizes))
 
 
 class _DecodedParts(AsyncIterator[Message]):
+    """The messages of an upload. gRPC's iterator is not started early, as it warns if it then goes unread."""
+
     def __init__(self, decode: Decode, parts: AsyncIterator[bytes]) -> None:
-        self._decode, self._parts = decode, aiter(parts)
+        self._decode, self._parts = decode, parts
 
     async def __anext__(self) -> Message:
-        if len(encoded := await anext(self._parts)) > wire.MAX_REQUEST_BYTES + _FRAMING_BYTES:
+        if len(encoded := await anext(aiter(self._parts))) > wire.MAX_REQUEST_BYTES + _FRAMING_BYTES:
             wire.check_message_size(len(encoded))
         return _decode(self._decode, encoded)
 

@@ -1,22 +1,19 @@
 """Reads and parses a request's JSON body, within limits on its size and on the time that it takes to arrive."""
 
-import asyncio
 import json
 from collections.abc import Callable
 from typing import TypeVar
 
 from starlette.requests import Request
 
-from lora_cache.errors import DeadlineExceededError
 from lora_cache.units import format_bytes
 from lora_cache.wire import MAX_REQUEST_BYTES
 from server.context import ServerContext
 from server.http.replies import BadRequestError
-from server.limits import SMALL_BODY_BYTES, RequestSizes, current_claim
+from server.limits import SMALL_BODY_BYTES, RequestSizes, body_time_limit, current_claim
 
 T = TypeVar("T")
 
-BODY_SECONDS = 60
 # The number of JSON values is limited because parsing holds the GIL, and a parsed value takes many times the memory
 # of its text. The limit leaves room for a million token ids.
 MAX_JSON_VALUES = 2_000_000
@@ -31,14 +28,11 @@ async def read_body(request: Request) -> bytearray:
     """Reads the whole body. It counts against the budget as it arrives, so a length that is only declared is free."""
     _check_size(int(request.headers.get("content-length", 0)))
     body, claim = bytearray(), current_claim.get()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                _check_size(size_bytes := len(body) + len(chunk))
-                claim.resize(size_bytes)
-                body += chunk
-    except TimeoutError:
-        raise DeadlineExceededError(f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    async with body_time_limit():
+        async for chunk in request.stream():
+            _check_size(size_bytes := len(body) + len(chunk))
+            claim.resize(size_bytes)
+            body += chunk
     return body
 
 

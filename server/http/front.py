@@ -46,7 +46,8 @@ class HttpFront:
         connections, state = self._connections, self._connections.state
         connections.stop_accepting()
         for connection in list(state.connections):
-            connection.shutdown()
+            if not connection.transport.is_closing():  # A TLS transport that is closed twice cannot be aborted.
+                connection.shutdown()
         if state.tasks:
             await asyncio.wait(state.tasks, timeout=grace_seconds)
         for answering in list(connections.open):

@@ -19,9 +19,9 @@ from lora_cache.errors import AlreadyExistsError, DeadlineExceededError, NotFoun
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from server.context import ServerContext
-from server.http.body import BODY_SECONDS
 from server.http.parameters import Parameters
 from server.http.replies import BadRequestError
+from server.limits import BODY_SECONDS
 from server.staging import UploadHeader
 
 

@@ -26,11 +26,7 @@ from server.staging import stall_limit
 
 _METHODS = pb.DESCRIPTOR.services_by_name["LoraCache"].methods_by_name
 _ADMIN_METHODS = ("UploadAdapter", "DeleteAdapter", "PinAdapter")
-_CHANNEL_OPTIONS = {
-    "grpc.enable_http_proxy": 0,
-    "grpc.keepalive_time_ms": 20_000,  # Pings are needed because a lost machine closes no connection.
-    "grpc.http2.max_pings_without_data": 0,
-}
+_CHANNEL_OPTIONS = {"grpc.enable_http_proxy": 0}
 
 
 def _total_usage(by_replica: Mapping[str, pb.GetUsageResponse]) -> pb.GetUsageResponse:

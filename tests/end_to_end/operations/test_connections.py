@@ -35,7 +35,7 @@ def read_to_the_end(connection):
 
 def endless(server):
     model = handle_of(server.engine).models[0].name
-    return {"model": model, "prompt": "Hi", "max_tokens": 90_000, "stream": True}
+    return {"model": model, "messages": [{"role": "user", "content": "Hi"}], "stream": True}
 
 
 def test_connections_without_a_request_are_closed_and_busy_ones_are_not(server, monkeypatch):
@@ -43,7 +43,7 @@ def test_connections_without_a_request_are_closed_and_busy_ones_are_not(server, 
     monkeypatch.setattr(front, "HANDSHAKE_SECONDS", 0.5)
     with fronts_of(server.engine) as own, contextlib.ExitStack() as held:
         sent = json.dumps(endless(server) | {"stream": False, "ignore_eos": True}).encode()
-        held.enter_context(start_post(own, "/v1/completions", sent))
+        held.enter_context(start_post(own, "/v1/chat/completions", sent))
         wait_for_requests(server.client, running=1)
         silent, unfinished, answered = (held.enter_context(connect(own.http_address)) for _ in range(3))
         unfinished.sendall(b"GET /health HTTP/1.1\r\n")
@@ -80,7 +80,7 @@ def test_a_stream_that_outlasts_the_grace_period_ends_with_an_error_event(server
     with contextlib.ExitStack() as held:
         with fronts_of(server.engine) as own:
             api = held.enter_context(openai_client(own))
-            events = api.completions.create(**endless(server), extra_body={"ignore_eos": True})
+            events = api.chat.completions.create(**endless(server), extra_body={"ignore_eos": True})
             assert own.fronts.drain(0) == 1
         with pytest.raises(openai.APIError, match="has shut down before the answer was complete") as caught:
             list(events)
@@ -133,3 +133,13 @@ def test_a_frozen_server_ends_a_call_with_unavailable(long_model, monkeypatch):
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(UnavailableError, match=r"(?i)ping|keepalive"):
             list(deltas)
+
+
+def test_a_grpc_request_that_never_arrives_is_timed_out(server, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.2)
+    over = threading.Event()
+    call = server.channel.stream_unary(f"/{SERVICE_NAME}/Generate").future(iter(over.wait, True))
+    try:
+        assert "did not arrive within 0.2 seconds" in call.exception(60).details()
+    finally:
+        over.set()

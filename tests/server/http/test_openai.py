@@ -284,7 +284,7 @@ def test_bodies_are_bounded(server, monkeypatch):
         unannounced = (b" " * 2**20 for _ in range(MAX_REQUEST_BYTES // 2**20 + 1))
         assert refusal(web.post("/v1/completions", content=unannounced))[0] == 413
         assert refusal(web.post("/v1/completions", content=b"[" + b"[]," * 10**6))[0] == 413
-    monkeypatch.setattr("server.http.body.BODY_SECONDS", 0.05)
+    monkeypatch.setattr("server.limits.BODY_SECONDS", 0.05)
     with start_post(server, "/v1/completions", b"{", length=100) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
