@@ -5,13 +5,38 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Real
+from typing import Any
 
 from lora_cache.errors import InvalidArgumentError
 
 _LONGEST_TIMEOUT_SECONDS = 1e9  # gRPC's deadlines overflow not far above this
 
+
+@dataclass(frozen=True)
+class Chat:
+    """Chat messages, with options for the chat template. Without options, the list of messages is a prompt too."""
+
+    messages: Sequence[Mapping[str, str]]
+    add_generation_prompt: bool | None = None  # None opens the assistant's turn unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # more variables for the template
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidArgumentError("add_generation_prompt and continue_final_message cannot both be true")
+        if not isinstance(self.chat_template_kwargs, Mapping):
+            raise InvalidArgumentError("chat_template_kwargs must map names to values")
+
+    @property
+    def opens_answer(self) -> bool:
+        """Whether the template is asked to begin the assistant's turn."""
+        return bool(
+            not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
+        )
+
+
 # Text, token ids, or chat messages with a "role" and a "content".
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Chat
 
 
 class Tier(StrEnum):

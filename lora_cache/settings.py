@@ -22,3 +22,4 @@ class Settings:
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     max_waiting_requests: int = 4096
+    chat_template: str | None = None  # the path of a Jinja file

@@ -1,5 +1,6 @@
 """Converts between the dataclasses of `messages` and their gRPC messages, for both the server and the clients."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -12,6 +13,7 @@ from lora_cache.messages import (
     AdapterUsage,
     Bottleneck,
     CacheStats,
+    Chat,
     Classification,
     Completion,
     EntryStats,
@@ -111,6 +113,13 @@ def check_message_size(size_bytes: int) -> int:
 def _encode_prompt(prompt: Any) -> pb.GenerateRequest:
     if isinstance(prompt, str):
         return pb.GenerateRequest(prompt=prompt)
+    if isinstance(prompt, Chat):
+        if not (request := _encode_prompt(prompt.messages)).HasField("chat"):
+            raise ValueError("a chat needs a list of at least one message")
+        request.chat.add_generation_prompt = prompt.opens_answer
+        request.chat.continue_final_message = bool(prompt.continue_final_message)
+        request.chat.chat_template_kwargs = json.dumps(dict(prompt.chat_template_kwargs))
+        return request
     if isinstance(prompt, bytes | bytearray | Mapping):
         raise TypeError(f"give text, a list of token ids or a list of chat messages, not {type(prompt).__name__}")
     items = list(prompt)
@@ -129,8 +138,21 @@ def decode_prompt(request: pb.GenerateRequest | pb.ClassifyRequest) -> Prompt:
         case "token_ids":
             return list(request.token_ids.ids)
         case "chat":
-            return [{"role": message.role, "content": message.content} for message in request.chat.messages]
+            return _decode_chat(request.chat)
     raise InvalidArgumentError("the request has no input: set prompt, token_ids or chat")
+
+
+def _decode_chat(chat: pb.Chat) -> Chat:
+    try:
+        variables = json.loads(chat.chat_template_kwargs or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"chat_template_kwargs is not valid JSON: {error}") from None
+    return Chat(
+        [{"role": message.role, "content": message.content} for message in chat.messages],
+        chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
+        chat.continue_final_message,
+        variables,
+    )
 
 
 def decode_sampling(message: pb.Sampling) -> Sampling:

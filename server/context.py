@@ -13,6 +13,7 @@ from lora_cache.errors import ResourceExhaustedError, UnavailableError
 from lora_cache.messages import Adapter
 from server.access import Access
 from server.caller import current_request_id, current_tenant
+from server.lanes import Lanes
 from server.limits import BodyBudget
 from server.staging import UploadHeader, receive_upload
 
@@ -59,6 +60,7 @@ class ServerContext:
         self._upload_threads = ThreadPoolExecutor(_UPLOAD_THREADS, "lora-cache-upload")
         self._adapter_thread = ThreadPoolExecutor(1, "lora-cache-adapters")
         self._tokenizer_thread = ThreadPoolExecutor(1, "lora-cache-tokenizer")
+        self.template_lanes = Lanes()
 
     @property
     def engine(self) -> "Engine":
@@ -100,10 +102,14 @@ class ServerContext:
             self.calls -= 1
 
     async def submit(self, submit: Callable[[], "Generation"], request_bytes: int, task_id: int | None) -> "Generation":
-        """Runs a function that calls `engine.submit`, in a thread if the request is large or needs the store."""
-        if request_bytes <= _INLINE_REQUEST_BYTES and not handle_of(self.engine).needs_store_lookup(task_id):
+        """Runs a function that calls `engine.submit`, in a thread if the request is large, or may have to wait."""
+        engine = handle_of(self.engine)
+        if (lane := engine.template_lane(task_id)) is not None:
+            submitting = await self.template_lanes.start(lane, submit)
+        elif request_bytes <= _INLINE_REQUEST_BYTES and not engine.needs_store_lookup(task_id):
             return submit()
-        submitting = asyncio.get_running_loop().run_in_executor(None, submit)
+        else:
+            submitting = asyncio.get_running_loop().run_in_executor(None, submit)
         try:
             return await asyncio.shield(submitting)
         except asyncio.CancelledError:
@@ -148,6 +154,7 @@ class ServerContext:
         self._codec_thread.shutdown()
         self._upload_threads.shutdown()
         self._tokenizer_thread.shutdown()
+        self.template_lanes.close()
 
     @contextmanager
     def _upload_slot(self) -> Iterator[None]:

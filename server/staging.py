@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -32,6 +32,7 @@ _OPEN_FILES = "/proc/self/fd"  # A file that has no name can still be opened thr
 @dataclass(frozen=True, kw_only=True)
 class UploadHeader:
     config: bytes
+    text: dict[str, bytes] = field(default_factory=dict)  # These are the tokenizer's files, by name.
     weights_bytes: int
     size_is_exact: bool = True  # If this is false, `weights_bytes` is only an upper bound.
     lora_task_id: int | None
@@ -148,7 +149,7 @@ def _install(engine: "Engine", header: UploadHeader, staged: IO[bytes]) -> Adapt
     path = staged.name if isinstance(staged.name, str) else f"{_OPEN_FILES}/{staged.fileno()}"
     with staged:
         return engine.upload_adapter(
-            AdapterFiles(header.config, Path(path)),
+            AdapterFiles(header.config, Path(path), header.text),
             lora_task_id=header.lora_task_id,
             name=header.name,
             replace=header.replace,

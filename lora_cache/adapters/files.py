@@ -1,4 +1,4 @@
-"""The single form in which an adapter is uploaded: a config and a safetensors file.
+"""The single form in which an adapter is uploaded: a config, a safetensors file, and any tokenizer's files.
 
 Tensors that are in memory are wrapped in the same form.
 """
@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,6 +39,7 @@ Stamp = tuple[int, int, int]
 class AdapterFiles:
     config: bytes
     weights: Path
+    text: Mapping[str, bytes] = field(default_factory=dict)  # These are the tokenizer's files, by name.
 
     def stamp(self) -> Stamp:
         """Returns a value that changes when the weights file does, as when a trainer saves over it."""
@@ -58,7 +59,9 @@ def tensorrt_files(lora_weights: Any, lora_config: Any) -> Iterator[AdapterFiles
 
 
 @contextmanager
-def tensor_files(config: bytes, tensors: Mapping[str, Any]) -> Iterator[AdapterFiles]:
+def tensor_files(
+    config: bytes, tensors: Mapping[str, Any], text: Mapping[str, bytes] | None = None
+) -> Iterator[AdapterFiles]:
     """Wraps torch tensors or numpy arrays as an adapter's files.
 
     This writes the format itself. The safetensors library would hold a second copy of every tensor, and it accepts
@@ -78,7 +81,7 @@ def tensor_files(config: bytes, tensors: Mapping[str, Any]) -> Iterator[AdapterF
         for tensor in tensors.values():
             file.write(_little_endian_bytes(tensor))
         file.flush()
-        yield AdapterFiles(config, path)
+        yield AdapterFiles(config, path, text or {})
 
 
 def _little_endian_bytes(tensor: Any) -> Any:

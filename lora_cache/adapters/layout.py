@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_cache.models.spec import ModelSpec
+from lora_cache.models.text_settings import TextSettings
 
 # These are the columns of `Layout.modules`. Offsets count values, and a missing vector's offset is ABSENT.
 RANK, ROW_OFFSET, GAIN_OFFSET, BIAS_OFFSET = range(4)
@@ -124,6 +125,7 @@ class AdapterDescription:
     vocab_size: int | None = None  # This is set if the adapter has resized the vocabulary.
     labels: int = 0  # This is how many logits a classifier gives. Any other adapter has 0.
     invocation_tokens: tuple[int, ...] = ()  # An activated LoRA acts from the last place where a prompt has these.
+    text: TextSettings | None = None  # This is set if the adapter's tokenizer differs from the base model's.
 
     @property
     def size_bytes(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias
 
 from lora_cache.adapters.config import CONFIG_FILE, MAX_CONFIG_BYTES, parse_config
 from lora_cache.adapters.files import AdapterFiles, tensor_files, tensorrt_files
+from lora_cache.adapters.text_files import TEXT_FILES, read_text_files
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models import hub
 from lora_cache.models.json_file import quoted, refuse_lfs_pointer
@@ -74,7 +75,10 @@ def find_adapters(folder: str | os.PathLike[str]) -> list[Path]:
     if not os.path.isdir(path) or _is_adapter(path):
         return []
     found = _adapters_in(path)
-    return [] if all(re.fullmatch(r"checkpoint-\d+", each.name) for each in found) else found
+    # A folder that holds only a trainer's checkpoints is listed too, so that opening it reports them.
+    runs = [each for each in path.glob("[!.]*") if each.is_dir() and each not in found and _adapters_in(each)]
+    is_one_run = all(re.fullmatch(r"checkpoint-\d+", each.name) for each in found)
+    return [] if is_one_run else found + sorted(runs)
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -98,7 +102,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
         raise InvalidArgumentError(f"no such adapter folder or file: {quoted(text)}")
     subfolder, revision = Path(name["subfolder"].strip("/")), HUB_REVISION.search(text)
     for weights in (SAFETENSORS_FILE, PICKLE_FILE):
-        patterns = [glob.escape((subfolder / file).as_posix()) for file in (CONFIG_FILE, weights)]
+        patterns = [glob.escape((subfolder / file).as_posix()) for file in (CONFIG_FILE, weights, *TEXT_FILES)]
         folder = hub.download(name["repository"], patterns, revision[1] if revision else None) / subfolder
         if (folder / weights).exists():
             return folder
@@ -124,8 +128,8 @@ def _open_path(path: Path) -> AbstractContextManager[AdapterFiles]:
         config = file.read(MAX_CONFIG_BYTES + 1)
     parse_config(config)
     if path.suffix in (".bin", ".pt", ".pth"):
-        return tensor_files(config, _unpickle(path))
-    return nullcontext(AdapterFiles(config, path))
+        return tensor_files(config, _unpickle(path), read_text_files(path.parent))
+    return nullcontext(AdapterFiles(config, path, read_text_files(path.parent)))
 
 
 def _weights_in(folder: Path) -> Path:

@@ -48,12 +48,15 @@ class Catalog:
     def list(self, after: int | None = None, limit: int | None = None, owner: str | None = None) -> list[Adapter]:
         return [self.describe(slot) for slot in self.names.page(after, limit, owner)]
 
-    def known_model(self, lora_task_id: int) -> ScheduledModel | None:
-        """Returns the id's base model, even during its first upload. Any thread may call this."""
+    def known_version(self, lora_task_id: int) -> AdapterVersion | None:
+        """Returns the version that a new request would get, even during an upload. Any thread may call this."""
         upload = self.host_upload  # read first, because an upload that ends meanwhile is among the names by then
         if upload and upload.version.lora_task_id == lora_task_id:
-            return upload.version.model
-        version = self.names.version(lora_task_id)
+            return upload.version
+        return self.names.version(lora_task_id)
+
+    def known_model(self, lora_task_id: int) -> ScheduledModel | None:
+        version = self.known_version(lora_task_id)
         return version.model if version else None
 
     def usable_version(self, lora_task_id: int, now: float) -> AdapterVersion:

@@ -141,8 +141,11 @@ def open_upload(
         except OSError as error:
             raise InvalidArgumentError(f"cannot read {files.weights}: {error.strerror}") from None
         header.config, header.weights_bytes = files.config, os.fstat(weights.fileno()).st_size
+        header.text_files.update(files.text)
         if header.ByteSize() >= wire.MAX_REQUEST_BYTES - UPLOAD_CHUNK_BYTES:
-            raise InvalidArgumentError(f"the adapter's config and name take {header.ByteSize():,} bytes: far too many")
+            raise InvalidArgumentError(
+                f"the adapter's config, text files and name take {header.ByteSize():,} bytes: far too many"
+            )
 
         def messages() -> Iterator[pb.UploadAdapterRequest]:
             yield pb.UploadAdapterRequest(header=header)

@@ -14,6 +14,7 @@ from lora_cache.step.result import Choice
 
 if TYPE_CHECKING:
     from lora_cache.engine.model import ServedModel
+    from lora_cache.models.tokenizer import Tokenizer
 
 Waiter = threading.Event | asyncio.Future[None]
 
@@ -73,6 +74,9 @@ class Generation:
     The engine never waits for the reader: what it has not read is joined into one message. A reader that stops early
     cancels the request.
     """
+
+    # It is the adapter's own. Like `prompt_ids`, it changes if the adapter is replaced before the request is accepted.
+    tokenizer: "Tokenizer"
 
     def __init__(
         self, request_id: int, model: "ServedModel", prompt_ids: list[int], cancel: Callable[[], None]

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import itertools
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 
 from kv.pool import Pool
 from lora_cache.adapters.files import AdapterFiles
+from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.usage import Counts
 from lora_cache.catalog.version import AdapterVersion
@@ -25,6 +27,7 @@ from lora_cache.engine.timings import Activity, Timings
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import CacheStats, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
+from lora_cache.owners import owner_of
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.scheduler.tenant import Tenant
 from lora_cache.validation import check_integer, check_salt, check_sampling
@@ -92,6 +95,21 @@ class EngineHandle:
         served = ", ".join(repr(model.name) for model in self.models)
         raise NotFoundError(f"the model {name!r:.200} is not served here; only {served}")
 
+    def find_description(self, lora_task_id: int | None, model: ServedModel | None = None) -> AdapterDescription | None:
+        """Describes the adapter that a request would get now, if there is one, and if it is for this model."""
+        version = None if lora_task_id is None else self._catalog.known_version(self._admin.key(lora_task_id))
+        return version.description if version and model in (None, version.model) else None
+
+    def template_lane(self, lora_task_id: int | None) -> Hashable | None:
+        """Returns who is to wait if this adapter's chat template is slow: its tenant, or else the adapter alone.
+
+        It returns None if the adapter has no template of its own.
+        """
+        adapter = self.find_description(lora_task_id)
+        if lora_task_id is None or not (adapter and adapter.text and adapter.text.chat_template):
+            return None
+        return owner_of(self._admin.key(lora_task_id)) or lora_task_id
+
     def make_job(
         self,
         prompt: Prompt,
@@ -100,22 +118,28 @@ class EngineHandle:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        *,
+        brings_weights: bool = False,
     ) -> Job:
         """Checks and tokenises a request, in the caller's thread."""
         now = time.monotonic()
         task_id = None if lora_task_id is None else check_integer("lora_task_id", lora_task_id)
         served = self.find_model(model, task_id)
         timeout = deadline_seconds(timeout)
-        vocab_size, longest = served.checkpoint.spec.vocab_size, served.limits.max_model_len
+        adapter = None if brings_weights else self.find_description(task_id, served)
+        tokenizer, vocab_size = served.tokenizer_for(adapter), served.vocab_size_for(adapter)
+        longest = served.limits.max_model_len
         sampling = check_sampling(Sampling() if sampling is None else sampling, vocab_size)
-        prompt_ids = prompt_token_ids(prompt, served.tokenizer, vocab_size, longest, answered=not sampling.prompt_only)
+        prompt_ids = prompt_token_ids(prompt, tokenizer, vocab_size, longest, answered=not sampling.prompt_only)
         max_tokens = sampling.max_tokens or max(DEFAULT_MAX_TOKENS, sampling.min_tokens)
-        eos_ids = () if sampling.ignore_eos else served.checkpoint.eos_token_ids
+        eos_ids = () if sampling.ignore_eos else served.checkpoint.eos_token_ids | tokenizer.end_token_ids
         ending_ids = frozenset(token_id for token_id in (*eos_ids, *sampling.stop_token_ids) if token_id < vocab_size)
         if sampling.min_tokens and len(ending_ids) == vocab_size:
             raise InvalidArgumentError("every token is a stop token, so min_tokens cannot be met")
         request_id, limits = next(self._request_ids), self._admin.settings()
         key = None if task_id is None else self._admin.key(task_id)
+        generation = Generation(request_id, served, prompt_ids, cancel=lambda: self._loop.cancel(request_id))
+        generation.tokenizer = tokenizer
         return Job(
             request_id=request_id,
             model=served,
@@ -128,12 +152,23 @@ class EngineHandle:
             sampling=sampling,
             max_tokens=1 if sampling.prompt_only else min(max_tokens, longest - len(prompt_ids)),
             ending_ids=ending_ids,
-            special_stops=special_tokens_in(sampling.stop, served.tokenizer),
+            special_stops=special_tokens_in(sampling.stop, tokenizer),
             arrived_at=now,
             deadline=None if timeout is None else now + timeout,
-            decode=served.tokenizer.decode,
-            generation=Generation(request_id, served, prompt_ids, cancel=lambda: self._loop.cancel(request_id)),
+            decode=tokenizer.decode,
+            generation=generation,
+            brought_weights=brings_weights,
+            checked_for=adapter,
+            remake=lambda old: self._take_over(old, self.make_job(prompt, task_id, sampling, served.name, cache_salt)),
         )
+
+    def _take_over(self, old: Job, fresh: Job) -> Job:
+        """Returns a job that has the fresh one's tokens and checks, and answers the old one's caller."""
+        if old.classifies:
+            drop_padding(fresh.prompt_ids, self.models[fresh.model.index].pad_token_id)
+        old.generation.prompt_ids, old.generation.tokenizer = fresh.prompt_ids, fresh.generation.tokenizer
+        kept = ("request_id", "generation", "arrived_at", "deadline", "classifies")
+        return replace(fresh, **{name: getattr(old, name) for name in kept})
 
     def submit_classification(
         self,
@@ -162,8 +197,8 @@ class EngineHandle:
 
         It also returns the adapter's digest. If the id has the given `digest` already, `files` is never opened.
         """
-        job = self.make_job(prompt, lora_task_id, sampling)
-        served, job.brought_weights = self.models[job.model.index], True
+        job = self.make_job(prompt, lora_task_id, sampling, brings_weights=True)
+        served = self.models[job.model.index]
         job.lora_task_id = self._admin.own_key(lora_task_id)  # even if a shared adapter has had the id so far
         job.adapter_name = self._catalog.names.name_of(job.lora_task_id)
         with self._admin.lock, contextlib.suppress(NotFoundError):

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.usage import Counts
 from lora_cache.engine.generation import Generation, Piece
 from lora_cache.engine.outputs.classification import check_use
 from lora_cache.engine.outputs.stops import Stops
+from lora_cache.engine.prompts import OpeningIds
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer
@@ -38,6 +40,8 @@ class Job:
     call_id: str = ""  # the request id that a front has returned to its client
     special_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in its stop strings
     classifies: bool = False
+    checked_for: AdapterDescription | None = None  # the adapter that it was checked and tokenised for
+    remake: Callable[["Job"], "Job"] | None = None  # checks and tokenises it again, for the adapter as it is now
     scheduled: Request = field(init=False)  # set when the scheduler accepts it
     brought_weights: bool = False  # it came with its adapter, so it must not run on any other
     started: bool = False
@@ -49,7 +53,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
-        self._detokenizer = Detokenizer(self.decode, self.prompt_ids)
+        self._detokenizer = Detokenizer(self.decode, () if isinstance(self.prompt_ids, OpeningIds) else self.prompt_ids)
         self._stops = Stops(self.sampling.stop, self.special_stops)
 
     @property
@@ -83,6 +87,11 @@ class Job:
         reason = FinishReason.STOP if ended or self._stops.stopped else FinishReason.LENGTH
         return Piece(digest, choice, text + self._stops.flush(), scores, reason, self._usage())
 
+    def is_outdated(self) -> bool:
+        """Whether the scheduler has given it an adapter with other tokens than those that it was made for."""
+        version = self.scheduled.version
+        return version is not None and _tokens_of(version.description) != _tokens_of(self.checked_for)
+
     def check_adapter(self) -> None:
         """Raises unless the adapter that the scheduler has given it can answer this kind of request."""
         version = self.scheduled.version
@@ -104,3 +113,7 @@ class Job:
     def non_finite_error(self) -> InvalidArgumentError:
         culprit = "the base model" if self.lora_task_id is None else f"the adapter of task {self.lora_task_id}"
         return InvalidArgumentError(f"{culprit} gave logits that are not finite: its values overflow on this input")
+
+
+def _tokens_of(adapter: AdapterDescription | None) -> tuple[object, object]:
+    return (adapter.text, adapter.vocab_size) if adapter else (None, None)

@@ -1,5 +1,6 @@
 """The one thread that owns the pool and the scheduler. It plans each step, launches it, and delivers its tokens."""
 
+import contextlib
 import logging
 import os
 import queue
@@ -53,6 +54,7 @@ class Loop:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._jobs: dict[int, Job] = {}
         self._deferred: dict[int | None, dict[int, Job]] = {}  # by task id, while its weights are being written
+        self._remaking: set[int] = set()  # the requests that another thread is tokenising again
         self._outbox = Outbox()
         self._running: _Launched | None = None  # the step that the device works on between two turns
         self._last_step_ended_at = 0.0
@@ -306,10 +308,33 @@ class Loop:
             del self._jobs[job.request_id]
             self._answer(job, refusal)
             return
+        if job.remake and job.is_outdated():
+            self._scheduler.finish(job.request_id)
+            self._remaking.add(job.request_id)
+            threading.Thread(target=self._remake, args=(job,), name="lora-cache tokenizer", daemon=True).start()
+            return
         try:
             job.check_adapter()
         except LoraCacheError as refusal:
             self.fail(job.request_id, refusal)
+
+    def _remake(self, job: Job) -> None:
+        """Tokenises a request again, off the loop's thread, because its adapter was replaced on its way here."""
+
+        def accept(fresh: Job) -> None:
+            if job.request_id in self._remaking:  # Otherwise it has been cancelled, or has timed out.
+                self._remaking.remove(job.request_id)
+                self._accept(fresh)
+
+        assert job.remake
+        with contextlib.suppress(LoraCacheError):  # If the engine has closed, it has answered the request.
+            try:
+                fresh = job.remake(job)
+            except Exception as error:
+                refusal = error if isinstance(error, LoraCacheError) else LoraCacheError(repr(error))
+                self._post(lambda: self.fail(job.request_id, refusal))
+            else:
+                self._post(lambda: accept(fresh))
 
     def _expire(self, now: float) -> None:
         for job in [job for job in self._jobs.values() if job.deadline is not None and job.deadline <= now]:
@@ -318,7 +343,9 @@ class Loop:
     def _remove(self, request_id: int) -> Job:
         """Every accepted request leaves through here."""
         job = self._jobs[request_id]
-        if self._deferred.get(job.lora_task_id, {}).pop(request_id, None) is None:
+        if request_id in self._remaking:
+            self._remaking.remove(request_id)
+        elif self._deferred.get(job.lora_task_id, {}).pop(request_id, None) is None:
             self._scheduler.finish(request_id)
         return self._jobs.pop(request_id)
 
@@ -329,6 +356,7 @@ class Loop:
             self._answer(job, self._refusal)
         self._jobs.clear()
         self._deferred.clear()
+        self._remaking.clear()
         self._running = None
         self.run_commands()
         self._outbox.wake_readers()

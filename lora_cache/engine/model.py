@@ -1,16 +1,24 @@
 """One base model of an engine: its files, its tokenizer, and how its adapters become bytes."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription, Layout
 from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_adapter
 from lora_cache.adapters.shards import values_by_devices
+from lora_cache.adapters.text import TextReader, with_text
+from lora_cache.adapters.text_files import STORED_SETTINGS
 from lora_cache.engine.outputs.classification import read_pad_token_id
+from lora_cache.errors import InvalidArgumentError
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
 from lora_cache.models.checkpoint import CONFIG, Checkpoint
+from lora_cache.models.json_file import decode_text, quoted
+from lora_cache.models.sandbox import check_template
+from lora_cache.models.text_settings import TextSettings
 from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
@@ -20,13 +28,14 @@ from lora_cache.store.fingerprint import model_fingerprint
 class ServedModel(ScheduledModel):
     """A base model with all that the engine needs of it, beyond the little that the scheduler knows."""
 
-    def __init__(self, index: int, checkpoint: Checkpoint, plan: MemoryPlan) -> None:
+    def __init__(self, index: int, checkpoint: Checkpoint, plan: MemoryPlan, chat_template: str = "") -> None:
         self.memory = memory = plan.models[index]
         super().__init__(index, checkpoint.name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)
         self.checkpoint = checkpoint
         self.dtype = memory.dtype
         self.pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
-        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.tokenizer = Tokenizer(checkpoint.folder, chat_template)
+        self._text_reader = TextReader(checkpoint, self.tokenizer)
         self.stats = ModelStats(
             name=checkpoint.name,
             dtype=memory.dtype_name,
@@ -41,11 +50,42 @@ class ServedModel(ScheduledModel):
         """The hash by which a store's records name this model."""
         return model_fingerprint(self.checkpoint)
 
+    def tokenizer_for(self, adapter: AdapterDescription | None) -> Tokenizer:
+        return self.tokenizer.for_adapter(adapter.text) if adapter and adapter.text else self.tokenizer
+
+    def vocab_size_for(self, adapter: AdapterDescription | None) -> int:
+        return (adapter and adapter.vocab_size) or self.checkpoint.spec.vocab_size
+
     def values_by_devices(self, layout: Layout) -> dict[int, int]:
         return values_by_devices(self.checkpoint.spec, layout)
 
     def prepare_adapter(self, files: AdapterFiles) -> PreparedAdapter:
-        return prepare_adapter(files, self.checkpoint, self.dtype, self.memory.spec.devices)
+        with ExitStack() as on_failure:
+            prepared = prepare_adapter(files, self.checkpoint, self.dtype, self.memory.spec.devices)
+            on_failure.enter_context(prepared)
+            prepared.description = self._text_reader.describe(prepared.description, files.text)
+            on_failure.pop_all()
+        return prepared
 
     def read_adapter(self, files: AdapterFiles, views: Sequence[memoryview]) -> AdapterDescription:
-        return read_adapter(files, self.checkpoint, self.dtype, views, self.memory.spec.devices)
+        """Reads a stored adapter, whose text settings were checked when it was uploaded."""
+        description = read_adapter(files, self.checkpoint, self.dtype, views, self.memory.spec.devices)
+        stored = files.text.get(STORED_SETTINGS)
+        return with_text(description, TextSettings.from_json(stored.decode()) if stored else None)
+
+
+def read_chat_template(path: str | None, models: int) -> str:
+    """Reads and checks the file that --chat-template names."""
+    if path is None:
+        return ""
+    if models > 1:
+        raise InvalidArgumentError("--chat-template is for one model: give each of several its own chat_template.jinja")
+    what = f"--chat-template {quoted(str(path))}"
+    try:
+        template = decode_text(Path(path).expanduser().read_bytes(), what)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {what}: {error.strerror}") from None
+    if not template.strip():
+        raise InvalidArgumentError(f"{what} is empty")
+    check_template(template, what)
+    return template

@@ -1,16 +1,21 @@
 """Turns a prompt of any form into checked token ids."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import cast
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.messages import Prompt
+from lora_cache.messages import Chat, Prompt
 from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.validation import check_text, check_token_ids
 
 # Checked before tokenising, which takes far more memory than the text. Prose has about 4 bytes a token.
 MAX_PROMPT_BYTES_PER_TOKEN = 32
 LEAST_PROMPT_BYTES_LIMIT = 64 << 10
+
+
+class OpeningIds(list[int]):
+    """The tokens of a chat that opens the assistant's turn. Its answer is a new text, which no space precedes."""
 
 
 def prompt_token_ids(
@@ -20,16 +25,13 @@ def prompt_token_ids(
     if isinstance(prompt, str):
         _check_prompt_bytes([check_text("the prompt", prompt)], max_model_len)
         token_ids = tokenizer.encode(prompt)
+    elif isinstance(prompt, Chat):
+        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len)
     elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise InvalidArgumentError(f"a prompt is text, token ids or a list of messages, not {type(prompt).__name__}")
     elif (items := list(prompt)) and isinstance(items[0], Mapping):
-        if len(items) >= max_model_len:
-            raise InvalidArgumentError(
-                f"the chat has {len(items):,} messages, and may have only {max_model_len:,} tokens (--max-model-len)"
-            )
-        messages = [_check_message(message) for message in items]
-        _check_prompt_bytes((str(value) for message in messages for value in message.values()), max_model_len)
-        token_ids = tokenizer.encode_chat(messages)
+        prompt = Chat(cast(list[Mapping[str, str]], items))
+        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len)
     else:
         token_ids = cast(list[int], items)
     if not token_ids:
@@ -43,11 +45,30 @@ def prompt_token_ids(
             f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer: "
             f"prompt and answer may have {max_model_len:,} together (--max-model-len)"
         )
-    return check_token_ids("the prompt", token_ids, vocab_size)
+    checked = check_token_ids("the prompt", token_ids, vocab_size)
+    opens_answer = prompt.opens_answer if isinstance(prompt, Chat) else isinstance(prompt, OpeningIds)
+    return OpeningIds(checked) if opens_answer else checked
+
+
+def _chat_token_ids(chat: Chat, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
+    if not isinstance(chat.messages, Iterable) or not (items := list(chat.messages)):
+        raise InvalidArgumentError("a chat needs a list of at least one message")
+    if len(items) >= max_model_len:
+        raise InvalidArgumentError(
+            f"the chat has {len(items):,} messages, and may have only {max_model_len:,} tokens (--max-model-len)"
+        )
+    messages = [_check_message(message) for message in items]
+    texts = [str(value) for message in (*messages, chat.chat_template_kwargs) for value in message.values()]
+    _check_prompt_bytes(texts, max_model_len)
+    return tokenizer.encode_chat(replace(chat, messages=messages), 2 * _prompt_bytes_limit(max_model_len))
+
+
+def _prompt_bytes_limit(max_model_len: int) -> int:
+    return max(LEAST_PROMPT_BYTES_LIMIT, MAX_PROMPT_BYTES_PER_TOKEN * max_model_len)
 
 
 def _check_prompt_bytes(texts: Iterable[str], max_model_len: int) -> None:
-    limit = max(LEAST_PROMPT_BYTES_LIMIT, MAX_PROMPT_BYTES_PER_TOKEN * max_model_len)
+    limit = _prompt_bytes_limit(max_model_len)
     if (size_bytes := sum(len(text.encode(errors="replace")) for text in texts)) > limit:
         raise InvalidArgumentError(
             f"the prompt has {size_bytes:,} bytes; the limit is {limit:,}, "

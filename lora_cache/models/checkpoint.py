@@ -63,7 +63,7 @@ class Checkpoint:
         self.spec = spec_from_config(config)
         generation = self.folder / GENERATION_CONFIG
         generation_config = read_object(generation) if generation.exists() else {}
-        self.eos_token_ids = _eos_token_ids(generation_config, GENERATION_CONFIG) or _eos_token_ids(config, CONFIG)
+        self.eos_token_ids = eos_token_ids(generation_config, GENERATION_CONFIG) or eos_token_ids(config, CONFIG)
 
     @contextmanager
     def reader(
@@ -207,7 +207,7 @@ def _locate(model: str, needed: tuple[str, ...], optional: tuple[str, ...] = ())
     return folder
 
 
-def _eos_token_ids(config: dict[str, object], what: str) -> frozenset[int]:
+def eos_token_ids(config: dict[str, object], what: str) -> frozenset[int]:
     fields = Fields(config, what)
     value = fields.get("eos_token_id", [])
     ids = value if isinstance(value, list) else [value]

@@ -24,6 +24,15 @@ def refuse_lfs_pointer(start: bytes, what: str) -> None:
         raise InvalidArgumentError(f"{what} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
+def decode_text(data: bytes, what: str) -> str:
+    """Decodes a text file, with or without a byte-order mark. Line ends become newlines, as Jinja would make them."""
+    refuse_lfs_pointer(data, what)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"{what} is not UTF-8 text") from None
+
+
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
     refuse_lfs_pointer(data, what)
     try:

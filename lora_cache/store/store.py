@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lora_cache.adapters.files import AdapterFiles, Stamp
+from lora_cache.adapters.text_files import STORED_SETTINGS
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, ResourceExhaustedError
 from lora_cache.owners import OWNER_NAME, adapter_key, owner_of, task_id_of
 from lora_cache.store.change_log import NEXT_LOCK, WRITER_LOCK
@@ -61,7 +62,7 @@ class Store:
             raise InvalidArgumentError(f"cannot open the adapter store {self.path}: {error}") from None
 
     def files(self, record: Record) -> AdapterFiles:
-        """Returns an adapter's two files, or raises `DamagedError` unless both match their checksums."""
+        """Returns an adapter's files, or raises `DamagedError` unless they match their checksums."""
         folder = self._weights / record.folder
         for name, checksum in ((CONFIG, record.config_sha256), (WEIGHTS, record.weights_sha256)):
             try:
@@ -70,7 +71,8 @@ class Store:
                         raise DamagedError(f"weights/{record.folder}/{name} does not match its checksum")
             except FileNotFoundError:
                 raise DamagedError(f"weights/{record.folder}/{name} is missing") from None
-        return AdapterFiles((folder / CONFIG).read_bytes(), folder / WEIGHTS)
+        text = {STORED_SETTINGS: record.text.encode()} if record.text else {}
+        return AdapterFiles((folder / CONFIG).read_bytes(), folder / WEIGHTS, text)
 
     def put(self, files: AdapterFiles, checked: Stamp, lora_task_id: int, name: str, **fields: Any) -> Record:
         """Stores an adapter, unless its files have changed since they were `checked`.
@@ -94,6 +96,8 @@ class Store:
                     weights_sha256=write_file(folder / WEIGHTS, iter(lambda: weights.read(_CHUNK_BYTES), b"")),
                     **fields,
                 )
+            if record.text:  # With this copy the folder is a whole adapter, which can be uploaded again.
+                write_file(folder / STORED_SETTINGS, [record.text.encode()])
             if files.stamp() != checked:
                 raise InvalidArgumentError("the adapter's weights file changed during the upload: upload it again")
             sync_folder(folder)

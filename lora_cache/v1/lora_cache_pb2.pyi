@@ -180,18 +180,31 @@ class Chat(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     MESSAGES_FIELD_NUMBER: _builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    add_generation_prompt: _builtins.bool
+    """When absent, the assistant's turn is opened unless the final message is continued."""
+    continue_final_message: _builtins.bool
+    chat_template_kwargs: _builtins.str
+    """A JSON object of more variables for the chat template, such as {"enable_thinking": false}."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Chat.Message]: ...
     def __init__(
         self,
         *,
         messages: _abc.Iterable[Global___Chat.Message] | None = ...,
+        add_generation_prompt: _builtins.bool | None = ...,
+        continue_final_message: _builtins.bool = ...,
+        chat_template_kwargs: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
+    _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
 
 Global___Chat: _TypeAlias = Chat  # noqa: Y015
 
@@ -500,12 +513,33 @@ class UploadAdapterRequest(_message.Message):
     class Header(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class TextFilesEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.bytes
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.bytes = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         LORA_TASK_ID_FIELD_NUMBER: _builtins.int
         NAME_FIELD_NUMBER: _builtins.int
         CONFIG_FIELD_NUMBER: _builtins.int
         WEIGHTS_BYTES_FIELD_NUMBER: _builtins.int
         REPLACE_FIELD_NUMBER: _builtins.int
         MODEL_FIELD_NUMBER: _builtins.int
+        TEXT_FILES_FIELD_NUMBER: _builtins.int
         lora_task_id: _builtins.int
         """When absent, the server picks an unused id."""
         name: _builtins.str
@@ -518,6 +552,10 @@ class UploadAdapterRequest(_message.Message):
         """Swap the weights atomically. Requests already accepted finish on the old ones."""
         model: _builtins.str
         """The base model. Empty means the first model served."""
+        @_builtins.property
+        def text_files(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+            """The tokenizer's files that were saved with the adapter, by name, such as "chat_template.jinja"."""
+
         def __init__(
             self,
             *,
@@ -527,10 +565,11 @@ class UploadAdapterRequest(_message.Message):
             weights_bytes: _builtins.int = ...,
             replace: _builtins.bool = ...,
             model: _builtins.str = ...,
+            text_files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "lora_task_id", b"lora_task_id"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "config", b"config", "lora_task_id", b"lora_task_id", "model", b"model", "name", b"name", "replace", b"replace", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "config", b"config", "lora_task_id", b"lora_task_id", "model", b"model", "name", b"name", "replace", b"replace", "text_files", b"text_files", "weights_bytes", b"weights_bytes"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__lora_task_id: _TypeAlias = _typing.Literal["lora_task_id"]  # noqa: Y015
         _WhichOneofArgType__lora_task_id: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id"]  # noqa: Y015

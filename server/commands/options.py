@@ -46,6 +46,10 @@ _SETTING_FLAGS = {
     "max_batch_size": ("N", "The most requests in one step."),
     "max_batch_tokens": ("N", "The most tokens in one step."),
     "max_waiting_requests": ("N", "The length of the queue. Requests beyond it get RESOURCE_EXHAUSTED."),
+    "chat_template": (
+        "FILE",
+        "A Jinja chat template in place of the base model's. An adapter's own still comes first.",
+    ),
 }
 
 

@@ -87,6 +87,7 @@ class LoraCacheService:
                 raise InvalidArgumentError("the first message of an upload must be its header")
             header = UploadHeader(
                 config=first.header.config,
+                text=dict(first.header.text_files),
                 weights_bytes=first.header.weights_bytes,
                 lora_task_id=first.header.lora_task_id if first.header.HasField("lora_task_id") else None,
                 name=first.header.name,

@@ -1,5 +1,7 @@
 """The routes /tokenize and /detokenize, with the requests and replies that vLLM gives them."""
 
+import asyncio
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
+from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.engine import handle_of
 from lora_cache.engine.prompts import MAX_PROMPT_BYTES_PER_TOKEN
 from lora_cache.errors import InvalidArgumentError
@@ -21,13 +24,14 @@ from server.http.replies import BadRequestError, json_reply
 
 if TYPE_CHECKING:
     from lora_cache.engine.model import ServedModel
+    from lora_cache.models.tokenizer import Tokenizer
 
 
 class _TokenizeRequest(Parameters):
     model: str | None = None
     return_token_strs: bool = False
 
-    def token_ids(self, model: "ServedModel") -> list[int]:
+    def token_ids(self, model: "ServedModel", tokenizer: "Tokenizer") -> list[int]:
         raise NotImplementedError
 
 
@@ -35,19 +39,19 @@ class _TokenizeTextRequest(_TokenizeRequest):
     prompt: str
     add_special_tokens: bool = True
 
-    def token_ids(self, model: "ServedModel") -> list[int]:
+    def token_ids(self, model: "ServedModel", tokenizer: "Tokenizer") -> list[int]:
         _check_size(model, "prompt", _size_bytes("prompt", self.prompt), "bytes")
-        return model.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
+        return tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
 
 
 class _TokenizeChatRequest(_TokenizeRequest, ChatPrompt):
-    def token_ids(self, model: "ServedModel") -> list[int]:
+    def token_ids(self, model: "ServedModel", tokenizer: "Tokenizer") -> list[int]:
         if len(self.messages) > (most := model.stats.max_model_len):
             raise BadRequestError(f"there are {len(self.messages):,} messages; the limit is {most:,}", "messages")
         chat = self.chat()
-        size_bytes = sum(_size_bytes("messages", text) for message in chat for text in message.values())
+        size_bytes = sum(_size_bytes("messages", text) for message in chat.messages for text in message.values())
         _check_size(model, "messages", size_bytes, "bytes")
-        return model.tokenizer.encode_chat(chat)
+        return tokenizer.encode_chat(chat, 2 * _size_limit(model))
 
 
 class _DetokenizeRequest(Parameters):
@@ -69,19 +73,22 @@ class TokenizerRoutes:
         return await self._answer(request, _DetokenizeRequest.parse, _detokenize)
 
     async def _answer(
-        self, request: Request, parse: Callable[[object], _Body], reply: Callable[[_Body, "ServedModel"], Response]
+        self,
+        request: Request,
+        parse: Callable[[object], _Body],
+        reply: Callable[[_Body, "ServedModel", AdapterDescription | None], Response],
     ) -> Response:
         """Parses a request, and answers it off the event loop."""
         body = await parse_body(request, await read_body(request), parse)
-        model = await self._find_model(body.model)
-        return await self._context.run_tokenizer_call(lambda: reply(body, model))
-
-    async def _find_model(self, name: str | None) -> "ServedModel":
-        """Returns the base model of this name, the base of the adapter of this name, or by default the first."""
-        engine = self._context.engine
-        if name is not None and not is_base_model(engine, name):
-            name = (await find_adapter(self._context, name)).model
-        return handle_of(engine).find_model(name or "")
+        context, model_name, task_id = self._context, body.model or "", None
+        if body.model is not None and not is_base_model(context.engine, body.model):
+            adapter = await find_adapter(context, body.model)
+            model_name, task_id = adapter.model, adapter.lora_task_id
+        engine = handle_of(context.engine)
+        call = functools.partial(reply, body, engine.find_model(model_name), engine.find_description(task_id))
+        if (lane := engine.template_lane(task_id)) is not None:
+            return await asyncio.shield(await context.template_lanes.start(lane, call))
+        return await context.run_tokenizer_call(call)
 
 
 def _parse_tokenize_request(values: object) -> _TokenizeRequest:
@@ -89,23 +96,24 @@ def _parse_tokenize_request(values: object) -> _TokenizeRequest:
     return (_TokenizeChatRequest if is_chat else _TokenizeTextRequest).parse(values)
 
 
-def _tokenize(body: _TokenizeRequest, model: "ServedModel") -> Response:
-    token_ids = body.token_ids(model)
+def _tokenize(body: _TokenizeRequest, model: "ServedModel", adapter: AdapterDescription | None) -> Response:
+    tokenizer = model.tokenizer_for(adapter)
+    token_ids = body.token_ids(model, tokenizer)
     return json_reply(
         {
             "count": len(token_ids),
             "max_model_len": model.stats.max_model_len,
             "tokens": token_ids,
-            "token_strs": [model.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None,
+            "token_strs": [tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None,
         }
     )
 
 
-def _detokenize(body: _DetokenizeRequest, model: "ServedModel") -> Response:
+def _detokenize(body: _DetokenizeRequest, model: "ServedModel", adapter: AdapterDescription | None) -> Response:
     _check_size(model, "tokens", len(body.tokens), "ids")
     with _blaming("tokens"):
-        token_ids = check_token_ids("tokens", body.tokens, model.checkpoint.spec.vocab_size)
-    return json_reply({"prompt": model.tokenizer.decode(token_ids, skip_special_tokens=False)})
+        token_ids = check_token_ids("tokens", body.tokens, model.vocab_size_for(adapter))
+    return json_reply({"prompt": model.tokenizer_for(adapter).decode(token_ids, skip_special_tokens=False)})
 
 
 def _size_bytes(param: str, text: str) -> int:
@@ -113,9 +121,13 @@ def _size_bytes(param: str, text: str) -> int:
         return len(check_text(param, text).encode())
 
 
+def _size_limit(model: "ServedModel") -> int:
+    return max(MIB, MAX_PROMPT_BYTES_PER_TOKEN * model.stats.max_model_len)
+
+
 def _check_size(model: "ServedModel", param: str, size: int, unit: str) -> None:
     """Refuses a huge input. The limit is well above the model's length, as clients ask in order to see what fits."""
-    if size > (limit := max(MIB, MAX_PROMPT_BYTES_PER_TOKEN * model.stats.max_model_len)):
+    if size > (limit := _size_limit(model)):
         raise BadRequestError(f"there are {size:,} {unit} in {param}; the limit is {limit:,}", param)
 
 

@@ -14,8 +14,16 @@ from starlette.requests import Request
 
 from lora_cache.adapters.config import CONFIG_FILE, MAX_CONFIG_BYTES
 from lora_cache.adapters.sources import SAFETENSORS_FILE, AdapterFiles
+from lora_cache.adapters.text_files import TEXT_FILES, abridge, max_bytes_of, read_text_files
 from lora_cache.engine import handle_of
-from lora_cache.errors import AlreadyExistsError, DeadlineExceededError, NotFoundError, PermissionDeniedError
+from lora_cache.errors import (
+    AlreadyExistsError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+)
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from server.context import ServerContext
@@ -56,7 +64,7 @@ class _FormFields(Parameters):
         return word == "true"
 
 
-_FIELDS_BEFORE_WEIGHTS = ("config", *_FormFields.model_fields)
+_FIELDS_BEFORE_WEIGHTS = ("config", *TEXT_FILES, *_FormFields.model_fields)
 
 
 class _Form:
@@ -103,18 +111,40 @@ class _Form:
         self._field = b""
 
 
+class _TextRoom:
+    """Counts the bytes of text files that one form holds in memory, against a limit for all forms together."""
+
+    _LIMIT_BYTES = 256 << 20
+    _all_bytes = 0
+
+    def __enter__(self) -> "_TextRoom":
+        self._own_bytes = 0
+        return self
+
+    def take(self, size_bytes: int) -> None:
+        if _TextRoom._all_bytes + size_bytes > self._LIMIT_BYTES:
+            raise ResourceExhaustedError("too many uploads are sending their tokenizers at once: retry later")
+        _TextRoom._all_bytes += size_bytes
+        self._own_bytes += size_bytes
+
+    def __exit__(self, *_: object) -> None:
+        _TextRoom._all_bytes -= self._own_bytes
+
+
 async def upload_form(context: ServerContext, request: Request) -> Adapter:
     if "content-length" not in request.headers:
         raise BadRequestError("an upload needs a Content-Length", http=411)
     try:
         form = _Form(request)
-        header = _header(await _leading_fields(form), int(request.headers["content-length"]))
+        with _TextRoom() as room:
+            fields = await _leading_fields(form, room)
+            header = await context.run_codec(lambda: _header(fields, int(request.headers["content-length"])))
         return await context.receive_upload(header, _weights(form))
     except FormParserError as error:
         raise BadRequestError(f"the form is malformed: {error}") from None
 
 
-async def _leading_fields(form: _Form) -> dict[str, bytearray]:
+async def _leading_fields(form: _Form, room: _TextRoom) -> dict[str, bytearray]:
     fields: dict[str, bytearray] = {}
     name = ""
     try:
@@ -124,8 +154,9 @@ async def _leading_fields(form: _Form) -> dict[str, bytearray]:
                     raise BadRequestError("the form has no weights", "weights")
                 if isinstance(piece, bytes):
                     fields[name] += piece
-                    if len(fields[name]) > MAX_CONFIG_BYTES:
-                        raise BadRequestError(f"{name} has more than {MAX_CONFIG_BYTES:,} bytes", name, http=413)
+                    room.take(len(piece) * (name in TEXT_FILES))
+                    if len(fields[name]) > (limit := max_bytes_of(name) if name in TEXT_FILES else MAX_CONFIG_BYTES):
+                        raise BadRequestError(f"{name} has more than {limit:,} bytes", name, http=413)
                 elif (name := piece[:80]) in fields or name not in _FIELDS_BEFORE_WEIGHTS:
                     problem = "is given twice" if name in fields else "is not supported"
                     raise BadRequestError(f"the field {name!r} {problem}", name)
@@ -140,8 +171,9 @@ def _header(sent: dict[str, bytearray], body_bytes: int) -> UploadHeader:
     if "config" not in sent:
         raise BadRequestError(f"the form needs a config, which is {CONFIG_FILE}, before its weights", "config")
     config = bytes(sent.pop("config"))
+    text = {name: abridge(name, bytes(sent.pop(name))) for name in TEXT_FILES if name in sent}
     fields = _FormFields.parse({name: _text(name, value) for name, value in sent.items()})
-    return UploadHeader(config=config, weights_bytes=body_bytes, size_is_exact=False, **fields.model_dump())
+    return UploadHeader(config=config, text=text, weights_bytes=body_bytes, size_is_exact=False, **fields.model_dump())
 
 
 def _text(name: str, value: bytearray) -> str:
@@ -176,17 +208,25 @@ async def upload_path(context: ServerContext, body: LoadRequest) -> None:
 
 
 def _files(root: Path, folder: str) -> AdapterFiles:
-    """Opens an adapter under the root. It reads only PEFT's config and safetensors file, so nothing is unpickled.
+    """Opens an adapter under the root. Its weights must be a safetensors file, so nothing is unpickled.
 
     Every failure gets the same refusal, so that a caller learns nothing about what lies outside the root.
     """
+
+    def under_root(path: Path) -> Path:
+        real = Path(os.path.realpath(path, strict=True))
+        real.relative_to(real_root)  # This raises ValueError if a link leads outside.
+        return real
+
     try:
         real_root, asked = Path(os.path.realpath(root)), Path(os.path.normpath(root / folder))
         paths = (asked, asked / CONFIG_FILE, asked / SAFETENSORS_FILE)
         _, config, weights = real = [Path(os.path.realpath(path, strict=True)) for path in paths]
         if all(path.is_relative_to(real_root) for path in real) and config.is_file() and weights.is_file():
             with config.open("rb") as file:
-                return AdapterFiles(file.read(MAX_CONFIG_BYTES + 1), weights)
+                return AdapterFiles(file.read(MAX_CONFIG_BYTES + 1), weights, read_text_files(asked, under_root))
+    except InvalidArgumentError:
+        raise
     except (OSError, ValueError):
         pass
     raise NotFoundError(

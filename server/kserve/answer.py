@@ -22,9 +22,10 @@ class Answer:
     """The responses to one request. Unlike the engine, TensorRT-LLM leaves the end token out and keeps a stop word."""
 
     def __init__(self, request: Request, generation: "Generation") -> None:
-        self._request, self._generation, self._decode = request, generation, generation.model.tokenizer.decode
+        self._request, self._generation, self._decode = request, generation, generation.tokenizer.decode
         sampling = request.sampling
-        self._end_ids = sampling.stop_token_ids if sampling.ignore_eos else generation.model.checkpoint.eos_token_ids
+        eos_ids = generation.model.checkpoint.eos_token_ids | generation.tokenizer.end_token_ids
+        self._end_ids = sampling.stop_token_ids if sampling.ignore_eos else eos_ids
         has_text_to_redo = "text_output" in request.outputs and (sampling.stop or request.stop_sequences)
         self._detokenizer = Detokenizer(self._decode, generation.prompt_ids) if has_text_to_redo else None
         self._token_ids: list[int] = []

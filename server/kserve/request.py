@@ -48,7 +48,8 @@ def read_request(model: Model, inputs: Mapping[str, Array], wanted: list[str], e
         raise InvalidArgumentError(f"max_tokens (request_output_len) must be at least 1, not {max_tokens}")
     if "text_input" in model.inputs:
         prompt: str | list[int] = _text("text_input", scalar("text_input"))
-        tokenizer = handle_of(engine).find_model(lora_task_id=scalar("lora_task_id")).tokenizer
+        handle, task_id = handle_of(engine), scalar("lora_task_id")
+        tokenizer = handle.find_model(lora_task_id=task_id).tokenizer_for(handle.find_description(task_id))
         stops, stop_sequences = _stop_words(inputs.get("stop_words"), tokenizer)
     else:
         prompt = _input_ids(inputs["input_ids"], scalar("input_lengths"))

@@ -15,6 +15,7 @@ from lora_cache.engine.admin.disk_loader import unreadable
 from lora_cache.engine.model import ServedModel
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import Tier
+from lora_cache.models.text_settings import TextSettings
 from lora_cache.store.record import Record
 from lora_cache.store.store import DamagedError, Store, file_stem
 
@@ -114,6 +115,10 @@ class StoreSync:
             piece_bytes=(values * model.dtype.itemsize,),
             target_modules=tuple(record.target_modules if record else ()),
             warnings=tuple(record.warnings if record else ()),
+            text=TextSettings.from_json(record.text) if record and record.text else None,
+            vocab_size=record.vocab_size if record else None,
+            labels=record.labels if record else 0,
+            invocation_tokens=tuple(record.invocation_tokens if record else ()),
         )
         return AdapterVersion(lora_task_id, description, model, record)
 

@@ -155,4 +155,8 @@ def _summary(model: ServedModel, description: AdapterDescription) -> dict[str, o
         "target_modules": list(description.target_modules),
         "warnings": list(description.warnings),
         "digests": {model.stats.dtype: description.digest},
+        "text": description.text.to_json() if description.text else "",
+        "vocab_size": description.vocab_size,
+        "labels": description.labels,
+        "invocation_tokens": list(description.invocation_tokens),
     }

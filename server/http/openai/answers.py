@@ -4,9 +4,9 @@ import asyncio
 import functools
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +19,9 @@ from server.http.openai.requests import GenerationRequest
 from server.http.openai.spelling import Spelling
 from server.http.replies import BadRequestError, error_event, to_json
 from server.limits import SMALL_BODY_BYTES, release_body
+
+if TYPE_CHECKING:
+    from lora_cache.models.tokenizer import Tokenizer
 
 T = TypeVar("T")
 ToJson = Callable[[Any], str]
@@ -44,7 +47,7 @@ class Answer:
         request: GenerationRequest,
         request_bytes: int,
         choice_kind: type[Choice],
-        spellings: Mapping[str, Spelling],
+        spellings: Callable[["Tokenizer"], Spelling],
     ) -> None:
         self._context, self._request, self._request_bytes = context, request, request_bytes
         self._choice_kind, self._spellings = choice_kind, spellings
@@ -99,8 +102,9 @@ class Answer:
                     cache_salt=request.cache_salt,
                 )
                 generation = await self._context.submit(submit, self._request_bytes, task_id)
-                spelling = self._spellings[generation.model.name]
-                self._choices.append(self._choice_kind(len(self._choices), request, prompt, generation, spelling))
+                self._choices.append(
+                    self._choice_kind(len(self._choices), request, prompt, generation, self._spellings)
+                )
                 if self._repeats_prompt and not repeat:
                     prompt_entries += request.n * len(generation.prompt_ids) * (1 + sampling.top_logprobs)
                     self._check_prompt_entries(prompt_entries)

@@ -1,5 +1,7 @@
 """Writes what one generation gives as one of a reply's `choices`, in the shape of a completion or of a chat."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lora_cache.messages import Completion, Prompt
@@ -9,6 +11,7 @@ from server.http.openai.spelling import Spelling, TextCursor, offsets_in_decoded
 
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation
+    from lora_cache.models.tokenizer import Tokenizer
 
 
 class Choice:
@@ -20,12 +23,21 @@ class Choice:
     event_object: ClassVar[str]
 
     def __init__(
-        self, index: int, request: GenerationRequest, prompt: Prompt, generation: "Generation", spelling: Spelling
+        self,
+        index: int,
+        request: GenerationRequest,
+        prompt: Prompt,
+        generation: "Generation",
+        spellings: Callable[["Tokenizer"], Spelling],
     ) -> None:
         self.index, self.generation = index, generation
         self.output_tokens = self.cached_tokens = 0
         self.has_begun = False
-        self._request, self._prompt, self._spelling = request, prompt, spelling
+        self._request, self._prompt, self._spellings = request, prompt, spellings
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return self._spellings(self.generation.tokenizer)
 
     def count(self, delta: Completion) -> None:
         """Adds a delta to the choice's usage."""

@@ -1,9 +1,10 @@
 """The messages of a chat as OpenAI's clients send them, and their translation for a chat template."""
 
-from typing import Self
+from typing import Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from lora_cache.messages import Chat
 from lora_cache.validation import check_text
 from server.http.parameters import Array, NeutralValues, ParameterError, Parameters, StringOrArray
 
@@ -49,13 +50,13 @@ class ChatPrompt(Parameters):
     """The parameters that decide a chat's tokens. Chat completions and /tokenize share them."""
 
     messages: Array[Message]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def neutral_values(self) -> NeutralValues:
         return {
-            "add_generation_prompt": (True,),
             "add_special_tokens": (False,),
-            "chat_template_kwargs": ({},),
-            "continue_final_message": (False,),
             "tools": ([],),
         }
 
@@ -66,5 +67,6 @@ class ChatPrompt(Parameters):
             raise ParameterError(lambda param: f"{param} is empty")
         return messages
 
-    def chat(self) -> list[dict[str, str]]:
-        return [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
+    def chat(self) -> Chat:
+        messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        return Chat(messages, self.add_generation_prompt, self.continue_final_message, self.chat_template_kwargs)

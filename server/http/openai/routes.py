@@ -1,5 +1,6 @@
 """The routes of OpenAI's API: completions, chats and the list of models."""
 
+import functools
 import time
 from typing import Any
 
@@ -18,12 +19,14 @@ from server.http.openai.requests import ChatRequest, CompletionRequest, Generati
 from server.http.openai.spelling import Spelling
 from server.http.replies import json_reply
 
+_SPELLINGS = 16  # The spellings of this many adapters' tokenizers are remembered.
+
 
 class OpenAiRoutes:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
         self._bases = {model.name: model for model in handle_of(context.operators_engine).models}
-        self._spellings = {name: Spelling(model.tokenizer) for name, model in self._bases.items()}
+        self._spellings = functools.lru_cache(_SPELLINGS + len(self._bases))(Spelling)
         self._started_at = int(time.time())
 
     async def complete(self, request: Request) -> Answer:
