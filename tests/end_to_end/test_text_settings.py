@@ -5,7 +5,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import pytest
 from huggingface_hub import constants
 from transformers import AutoTokenizer
@@ -56,7 +56,7 @@ def own(base, plain, root):
 def served(base, root, own):
     with serving(base, adapter_root=root, dtype="float32", kernels="reference") as server:
         server.client.upload_adapter(own, lora_task_id=1, name="own")
-        with httpx.Client(base_url=server.http_url, trust_env=False, timeout=60) as server.http:
+        with httpx2.Client(base_url=server.http_url, trust_env=False, timeout=60) as server.http:
             yield server
 
 

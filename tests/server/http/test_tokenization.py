@@ -84,7 +84,7 @@ def test_a_text_need_not_be_a_valid_prompt(web, text):
         ("/tokenize", {"messages": [{"role": "user", "content": "a" * 2**20}]}, 400, "messages"),
         ("/tokenize", {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages"),
         ("/tokenize", {"messages": CHAT, "chat_template": "{{ 1 }}"}, 400, "chat_template"),
-        ("/tokenize", {"messages": CHAT, "continue_final_message": True}, 400, "continue_final_message"),
+        ("/tokenize", {"messages": CHAT, "add_special_tokens": True}, 400, "add_special_tokens"),
         ("/detokenize", {}, 400, "tokens"),
         ("/detokenize", {"tokens": [VOCABULARY]}, 400, "tokens"),
         ("/detokenize", {"tokens": [-1]}, 400, "tokens"),
