@@ -45,8 +45,12 @@ def _modules_by_id(layer: LayerSpec, gated: bool) -> dict[int, Stack]:
     """Maps TensorRT-LLM's module ids to a layer's modules.
 
     Id 5 is the gate and id 7 is the up projection, as NVIDIA's converter writes them. Its manual has them swapped.
+    In a fused gate and up projection NVIDIA's engines put the up half first. That has id 18, and the converter gives it
+    id 5 if the model itself has it fused.
     """
-    by_id = {0: layer.qkv, 4: (layer.attention_out,), 6: (layer.mlp_down,), 18 if gated else 5: layer.mlp_up}
+    by_id = {0: layer.qkv, 4: (layer.attention_out,), 6: (layer.mlp_down,), 5: layer.mlp_up}
+    if gated:
+        by_id[18] = layer.mlp_up[::-1]
     for ids, stack in (((1, 2, 3), layer.qkv), ((5, 7), layer.mlp_up)):
         if len(stack) == len(ids):
             by_id |= {module_id: (module,) for module_id, module in zip(ids, stack, strict=True)}
@@ -76,9 +80,16 @@ def _read_row(
             f"{what} needs {used} values and then only zeros, which its row of lora_weights ({width} wide) does not "
             "hold; was the adapter converted for another model?"
         )
+    has_up_half_first = spec.gated and stack == spec.layers[layer].mlp_up and len(stack) == 1
+    row_order = (*range(outputs // 2, outputs), *range(outputs // 2)) if has_up_half_first else None
     for module in stack:
         a, b = row.part(0, rank, inputs), row.part(next_b, module.outputs, rank)
         yield ModuleWeights(
-            module=module, scale=1.0, a=a, b=b, gain=row.part(next_gain, module.outputs) if is_dora else None
+            module=module,
+            scale=1.0,
+            a=a,
+            b=b,
+            gain=row.part(next_gain, module.outputs) if is_dora else None,
+            row_order=row_order,
         )
         next_b, next_gain = next_b + module.outputs * rank, next_gain + module.outputs

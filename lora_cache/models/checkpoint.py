@@ -20,6 +20,7 @@ from lora_cache.models.spec import Cut, ModelSpec
 from lora_cache.models.tensor_file import DTYPES, StoredTensor, bits, cast, open_tensors, scratch
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 # If the hub's cache has these files, no request goes to the network.
 USUAL_FILES = (CONFIG, GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json")
@@ -196,11 +197,20 @@ def _locate(model: str, needed: tuple[str, ...], optional: tuple[str, ...] = ())
         if os.path.exists(model) or not hub.could_be_hub_name(os.fspath(model)):
             hint = ": give the folder that holds it" if os.path.isfile(model) else ""
             raise InvalidArgumentError(f"the model {quoted(os.fspath(model))} is neither a folder nor a hub name{hint}")
-        folder = hub.cached_snapshot(model)
-        if folder is None or not all((folder / name).exists() for name in needed):
+        folder = hub.cached_snapshot(model) or hub.download(model, (CONFIG,))
+        commit = folder.name  # A snapshot is named after its commit.
+
+        def is_missing(name: str) -> bool:
+            return not (folder / name).exists() and not hub.is_known_to_lack(model, name, commit)
+
+        if missing := [*filter(is_missing, needed)]:
             # The needed files are fetched last, because a later start that finds them assumes that it has everything.
-            commit = hub.download(model, optional).name if optional else None
-            folder = hub.download(model, needed, commit)
+            hub.download(model, optional, commit)
+            for name in missing:
+                hub.fetch_if_present(model, name, commit)
+        config = folder / "tokenizer_config.json"
+        if optional and is_missing(CHAT_TEMPLATE) and config.exists() and "chat_template" not in read_object(config):
+            hub.fetch_if_present(model, CHAT_TEMPLATE, commit)  # Another program may have filled the cache.
     if not (folder / CONFIG).exists():
         hint = ": it is an adapter, so serve its base model" if (folder / "adapter_config.json").exists() else ""
         raise InvalidArgumentError(f"{model} has no {CONFIG}{hint}")

@@ -1,5 +1,6 @@
 """Fetches files from the Hugging Face Hub. Its client is slow to import, so it is imported only when needed."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,22 @@ def cached_snapshot(repository: str) -> Path | None:
 
     config = try_to_load_from_cache(repository, "config.json")
     return Path(config).parent if isinstance(config, str) else None
+
+
+def is_known_to_lack(repository: str, name: str, commit: str) -> bool:
+    """Whether the cache has recorded that this commit has no such file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return not isinstance(try_to_load_from_cache(repository, name, revision=commit), str | None)
+
+
+def fetch_if_present(repository: str, name: str, commit: str) -> None:
+    """Downloads one file if it can. If the commit has no such file, the cache records that."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+    with contextlib.suppress(EntryNotFoundError, HfHubHTTPError):  # Without a network, this is the first kind.
+        hf_hub_download(repository, name, revision=commit)
 
 
 def download(repository: str, patterns: Sequence[str], revision: str | None = None) -> Path:

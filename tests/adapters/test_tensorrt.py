@@ -16,18 +16,19 @@ MODULE_IDS = {"q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "gate_proj": 5
 MODULE_IDS |= {"qkv_proj": 0, "gate_up_proj": 18, "c_attn": 0, "attn.c_proj": 4, "c_fc": 5, "mlp.c_proj": 6}
 
 
-def convert(tensors, scale, base=None):
+def convert(tensors, scale, base=None, gate_up_id=18):
     """(lora_weights, lora_config). With the base model's tensors, as DoRA."""
     rows, table = [], []
     for path in sorted({name.partition(".lora_")[0] for name in tensors}, reverse=True):
         a, b = tensors[f"{path}.lora_A.weight"], scale * tensors[f"{path}.lora_B.weight"]
-        row = [a.flatten(), b.flatten()]
+        is_gate_up = path.endswith("gate_up_proj")  # NVIDIA puts the up half first.
+        row = [a.flatten(), (b.roll(len(b) // 2, 0) if is_gate_up else b).flatten()]
         if base:
             merged = base[path.removeprefix("base_model.model.") + ".weight"] + b @ a
             row.append(tensors[f"{path}.lora_magnitude_vector"] / merged.norm(dim=1))
         rows.append(torch.cat(row))
         module_id = next(number for name, number in MODULE_IDS.items() if path.endswith(f".{name}"))
-        table.append([module_id, int(path.split(".")[4]), len(a), *([1] if base else [])])
+        table.append([gate_up_id if is_gate_up else module_id, int(path.split(".")[4]), len(a), *([1] if base else [])])
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[None].numpy(), np.array([table], np.int32)
 
 
@@ -38,11 +39,11 @@ def save_pair(folder, weights, table, table_name="model.lora_config.npy"):
     return folder
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
-def test_each_module_id(tmp_path, family):
+@pytest.mark.parametrize(("family", "gate_up_id"), [("llama", 18), ("phi3", 18), ("phi3", 5), ("gpt2", 18)])
+def test_each_module_id(tmp_path, family, gate_up_id):
     model = make_model(tmp_path / "model", family)
     adapter = make_adapter(tmp_path / "peft", model, rank_pattern={"o_proj": 3}, alpha_pattern={"o_proj": 6})
-    pair = save_pair(tmp_path / "pair", *convert(load(adapter)[1], 2))
+    pair = save_pair(tmp_path / "pair", *convert(load(adapter)[1], 2, gate_up_id=gate_up_id))
     with small_engine(model) as engine:
         assert_equal_to_peft(engine, model, [adapter], uploads=[pair], tokens=2)
 
@@ -100,7 +101,7 @@ def test_refusals(checkpoint, tmp_path, table, width, words):
 
 def test_a_part_of_a_fused_module_is_refused(tmp_path):
     checkpoint = Checkpoint(str(make_model(tmp_path, "phi3")))
-    with pytest.raises(InvalidArgumentError, match=r"module id 1, but this model's are \[0, 4, 6, 18\]"):
+    with pytest.raises(InvalidArgumentError, match=r"module id 1, but this model's are \[0, 4, 5, 6, 18\]"):
         digest(save_pair(tmp_path / "pair", np.ones((1, 1, 128)), np.array([[[1, 0, 1]]])), checkpoint)
 
 

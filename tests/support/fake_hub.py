@@ -27,6 +27,8 @@ class Handler(BaseHTTPRequestHandler):
         folder = self.server.revisions[name]
         files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
         ids = {each: hashlib.sha1(data).hexdigest() for each, data in files.items()}
+        if kind == "resolve" and unquote(file) not in files:
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commits[name]})
         if kind == "resolve":
             return self.answer(200, files[unquote(file)], {"X-Repo-Commit": commits[name], "ETag": ids[unquote(file)]})
         if kind == "tree":
