@@ -38,10 +38,10 @@ class ChangeLog:
     def create(self) -> None:
         """Makes the log, or replaces a damaged one. Nothing is lost, as the other replicas then read every record."""
         if self._path.exists():
-            if self._path.stat().st_size == _NUMBER.size * (1 + SLOTS) and self._read_counter() < _MOST_TICKS:
+            if self._path.stat().st_size == _offset(0) + KEY_BYTES * SLOTS and self._read_counter() < _MOST_TICKS:
                 return
             logger.warning("%s is damaged, and is made anew", self._path)
-        replace_file(self._path, bytes(_NUMBER.size * (1 + SLOTS)))
+        replace_file(self._path, bytes(_offset(0) + KEY_BYTES * SLOTS))
 
     def ticks(self) -> int:
         if (ticks := self._read_counter()) >= _MOST_TICKS:
