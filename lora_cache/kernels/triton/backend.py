@@ -40,6 +40,7 @@ _NORM_BLOCK_VALUES = 1024
 _INTERPRETER_PROCESSORS = 2
 # Attention's and merge's programs stride over their work, so these two only concern speed.
 _USUAL_PROMPTS, _MERGED_ROWS_AT_ONCE = 8, 32
+_USUAL_HEAD_BYTES = 256
 _WARP_THREADS, _MAX_THREAD_REGISTERS, _PROCESSOR_REGISTERS = 32, 255, 65536
 
 
@@ -233,10 +234,13 @@ class TritonKernels(Kernels[Rows]):
         def merge_grid(shape: StepShape) -> tuple[int, int]:
             return min(shape.rows, _MERGED_ROWS_AT_ONCE), spec.query_heads
 
+        # Without a stated limit, ptxas may spill a few registers to fit one more program. Wide heads need them all.
+        programs = settings.attention_programs if spec.head_size * self.dtype.itemsize <= _USUAL_HEAD_BYTES else 1
+        decode_registers = _register_share(programs, settings.decode_warps)
         merging = decode._replace(block_keys=0, stages=0)  # merge uses neither, so they need not recompile it
         self.operations += [
             self._launch(attend, prefill_grid, (*arguments, prefill), settings.prefill_warps),
-            self._launch(attend, decode_grid, (*arguments, decode), settings.decode_warps),
+            self._launch(attend, decode_grid, (*arguments, decode), settings.decode_warps, decode_registers),
             self._launch(merge, merge_grid, (tables, *results, merging)),
         ]
         return out
