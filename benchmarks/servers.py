@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lora_cache.client.blocking import Client
-from lora_cache.errors import UnavailableError
+from lora_cache.errors import UnauthenticatedError, UnavailableError
 
 HOST = "127.0.0.1"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,6 +53,8 @@ def lora_cache_server(
                 client.stats()
         except UnavailableError:
             return False
+        except UnauthenticatedError:  # The server has tenants.
+            return True
         return True
 
     port = free_port()

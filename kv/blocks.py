@@ -2,9 +2,14 @@
 
 from array import array
 from hashlib import sha256
+from typing import Protocol
 
 from kv.entry import Entry
 from kv.pool import Pool
+
+
+class Tokens(Protocol):
+    def __getitem__(self, positions: slice, /) -> list[int]: ...
 
 
 def root_key(model: str, salt: str) -> bytes:
@@ -24,7 +29,7 @@ class BlockTable:
     """
 
     def __init__(
-        self, pool: Pool, root: bytes, token_ids: list[int], block_tokens: int, block_bytes: int, model_index: int
+        self, pool: Pool, root: bytes, token_ids: Tokens, block_tokens: int, block_bytes: int, model_index: int
     ) -> None:
         self.blocks: list[Entry] = []
         self.offsets = array("q")  # Kernels find the blocks by these offsets.
@@ -42,6 +47,11 @@ class BlockTable:
         """Makes the keys name an adapter from this position on. It must be called before any key is needed."""
         assert len(self._keys) == 1
         self._adapter_marks[first_position // self._block_tokens] = first_position.to_bytes(8) + digest.encode()
+
+    def adopt_keys(self, other: "BlockTable", blocks: int) -> None:
+        """Takes the keys that another table has worked out, for leading blocks that are the same in both."""
+        if len(self._keys) == 1:
+            self._keys = other._keys[: blocks + 1]
 
     def cached_prefix(self, max_blocks: int) -> list[Entry]:
         """Returns the sequence's leading blocks that are cached in either tier."""

@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from kv.pool import Pool
@@ -28,6 +29,7 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundErro
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import CacheStats, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
 from lora_cache.owners import owner_of
+from lora_cache.scheduler.group import Group
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.scheduler.tenant import Tenant
 from lora_cache.validation import check_integer, check_salt, check_sampling
@@ -159,7 +161,9 @@ class EngineHandle:
             generation=generation,
             brought_weights=brings_weights,
             checked_for=adapter,
-            remake=lambda old: self._take_over(old, self.make_job(prompt, task_id, sampling, served.name, cache_salt)),
+            remake=lambda old: self._take_over(
+                old, self.make_job(prompt, task_id, old.sampling, served.name, cache_salt)
+            ),
         )
 
     def _take_over(self, old: Job, fresh: Job) -> Job:
@@ -167,8 +171,44 @@ class EngineHandle:
         if old.classifies:
             drop_padding(fresh.prompt_ids, self.models[fresh.model.index].pad_token_id)
         old.generation.prompt_ids, old.generation.tokenizer = fresh.prompt_ids, fresh.generation.tokenizer
-        kept = ("request_id", "generation", "arrived_at", "deadline", "classifies")
+        kept = ("request_id", "generation", "arrived_at", "deadline", "classifies", "group", "choice_index")
         return replace(fresh, **{name: getattr(old, name) for name in kept})
+
+    def make_choices(
+        self,
+        prompts: Sequence[Prompt],
+        choices: int,
+        lora_task_id: int | None,
+        sampling: Sampling,
+        model: str,
+        salt: str,
+    ) -> list[Job]:
+        """Returns a job for each of several answers to each prompt, in that order, to be started with `submit_jobs`."""
+        jobs: list[Job] = []
+        group = Group() if len(prompts) * choices > 1 else None
+        without_lists = replace(sampling, logit_bias={}, stop=(), stop_token_ids=())
+        for prompt in prompts:
+            first = self.make_job(prompt, lora_task_id, without_lists if jobs else sampling, model, salt)
+            if not jobs:
+                self._scheduler.fairness.check_call_fits(len(prompts) * choices, first.tenant)
+            elif first.checked_for is jobs[0].checked_for:
+                first.adopt_sampling(jobs[0])
+            else:  # The adapter has just been replaced, and may have other tokens.
+                first = self.make_job(prompt, lora_task_id, sampling, model, salt)
+            first.group = group
+            jobs.append(first)
+            for index in range(1, choices):
+                cancel = functools.partial(self._cancel, request_id := next(self._request_ids))
+                generation = Generation(request_id, first.generation.model, first.prompt_ids, cancel)
+                generation.tokenizer = first.generation.tokenizer
+                jobs.append(first.another_choice(generation, index))
+        return jobs
+
+    def submit_jobs(self, jobs: Sequence[Job]) -> None:
+        self._loop.submit(*jobs)
+
+    def _cancel(self, request_id: int) -> None:
+        self._loop.cancel(request_id)
 
     def submit_classification(
         self,

@@ -1,5 +1,6 @@
 """A request as the engine's thread sees it, apart from its scheduling."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer
 from lora_cache.sampling.state import SamplingState
+from lora_cache.scheduler.group import Group
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.tenant import Tenant
 from lora_cache.step.plan import ScheduledModel
@@ -36,6 +38,8 @@ class Job:
     decode: Callable[[Sequence[int]], str]
     generation: Generation
     tenant: Tenant | None = None
+    group: Group | None = None  # the other requests of the same call
+    choice_index: int = 0  # among the answers to its prompt
     adapter_name: str = ""  # as it was when the request came
     call_id: str = ""  # the request id that a front has returned to its client
     special_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in its stop strings
@@ -53,8 +57,32 @@ class Job:
 
     def __post_init__(self) -> None:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
+        if self.choice_index:
+            self.sampling_state = self.sampling_state.fork(self.prompt_ids, self._seed())
         self._detokenizer = Detokenizer(self.decode, () if isinstance(self.prompt_ids, OpeningIds) else self.prompt_ids)
         self._stops = Stops(self.sampling.stop, self.special_stops)
+
+    def another_choice(self, generation: Generation, index: int) -> "Job":
+        """Returns a job for one more answer to this prompt, before either has started. Both must be in one group.
+
+        The two share the prompt, its scores and all that was prepared for sampling.
+        """
+        job = copy.copy(self)
+        job.request_id, job.generation, job.choice_index = generation.request_id, generation, index
+        job.sampling_state = self.sampling_state.fork(self.prompt_ids, job._seed())
+        job._detokenizer = Detokenizer(self.decode, self.prompt_ids)
+        job._stops = self._stops.fork()
+        return job
+
+    def _seed(self) -> int | None:
+        """Returns this choice's own seed. With the same one, all the answers to a prompt would be the same."""
+        return None if self.sampling.seed is None else self.sampling.seed ^ (self.choice_index << 48)
+
+    def adopt_sampling(self, other: "Job") -> None:
+        """Takes the sampling settings of another prompt's job, so that a call holds and prepares them only once."""
+        self.sampling, self.ending_ids, self.special_stops = other.sampling, other.ending_ids, other.special_stops
+        self.sampling_state = other.sampling_state.fork(self.prompt_ids, other.sampling.seed)
+        self._stops = other._stops.fork()
 
     @property
     def tenant_name(self) -> str:
@@ -70,7 +98,8 @@ class Job:
         """Takes a sampled token, and returns the next piece of the answer."""
         digest, scores = self.scheduled.adapter_digest, None
         if self.prompt_scores:
-            scores, self.prompt_scores = self.prompt_scores, []
+            # Choices share this list, so it may begin with the scores of one that ended part of the way through.
+            scores, self.prompt_scores = self.prompt_scores[1 - len(self.prompt_ids) :], []
         if self.sampling.prompt_only:
             return Piece(digest, None, "", scores, FinishReason.LENGTH, self._usage())
         token_id, state = choice.token_id, self.sampling_state

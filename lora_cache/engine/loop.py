@@ -77,8 +77,14 @@ class Loop:
         self._expire(self.clock())
         return self._step()
 
-    def submit(self, job: Job) -> None:
-        self._post(lambda: self._accept(job))
+    def submit(self, *jobs: Job) -> None:
+        """Queues these jobs to be accepted together, with no step or change of adapters in between."""
+
+        def accept() -> None:
+            for job in jobs:
+                self._accept(job)
+
+        self._post(accept)
 
     def cancel(self, request_id: int) -> None:
         with self._gate:
@@ -302,6 +308,7 @@ class Loop:
                 salt=job.salt,
                 scores_prompt=job.sampling.prompt_logprobs,
                 tenant=job.tenant,
+                group=job.group,
                 now=self.clock(),
             )
         except LoraCacheError as refusal:

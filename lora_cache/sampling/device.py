@@ -1,6 +1,6 @@
 """Makes the host sampler's choices on the device, where the logits are. Only reading the results waits for it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from lora_cache.device import Download, on_device, upload
-from lora_cache.sampling.state import KnownToken, RowState, SamplingState
+from lora_cache.sampling.state import Bias, KnownToken, RowState, SamplingState
 from lora_cache.step.limits import BatchLimits
 from lora_cache.step.result import Choice
 
@@ -91,11 +91,12 @@ def _adjust(logits: Tensor, states: Mapping[int, SamplingState]) -> bool:
     """Applies penalties, biases and bans in place, in that order. Returns whether there were any."""
     tables: list[list[NDArray[np.float64]]] = [[], [], [], []]
     repeats, counted, biases, bans = tables
+    rows_of_large_biases: dict[Bias, list[int]] = {}
 
-    def add(table: list[NDArray[np.float64]], row: int, token_ids: Collection[int], values: ArrayLike) -> None:
-        if token_ids:
+    def add(table: list[NDArray[np.float64]], row: int, token_ids: NDArray[np.int64], values: ArrayLike) -> None:
+        if len(token_ids):
             pairs = np.empty((len(token_ids), 2))
-            pairs[:, 0], pairs[:, 1] = np.fromiter(token_ids, np.int64) + row * logits.shape[1], values
+            pairs[:, 0], pairs[:, 1] = token_ids + row * logits.shape[1], values
             table.append(pairs)
 
     for row, state in states.items():
@@ -104,8 +105,13 @@ def _adjust(logits: Tensor, states: Mapping[int, SamplingState]) -> bool:
             add(repeats, row, state.seen_ids, sampling.repetition_penalty)
         if counts:
             times = np.fromiter(counts.values(), np.float32)
-            add(counted, row, counts, -(sampling.presence_penalty + sampling.frequency_penalty * times))
-        add(biases, row, sampling.logit_bias, list(sampling.logit_bias.values()))
+            penalties = sampling.presence_penalty + sampling.frequency_penalty * times
+            add(counted, row, np.fromiter(counts, np.int64), -penalties)
+        if bias := state.bias:
+            if bias.token_ids is None:
+                rows_of_large_biases.setdefault(bias, []).append(row)
+            else:
+                add(biases, row, bias.token_ids, bias.values)
         add(bans, row, state.banned_ids, -np.inf)
 
     flat = logits.view(-1)
@@ -117,7 +123,11 @@ def _adjust(logits: Tensor, states: Mapping[int, SamplingState]) -> bool:
             old = flat.index_select(0, indexes)
             new = torch.where(old > 0, old / values, old * values) if table is repeats else old + values
             flat.index_copy_(0, indexes, new)
-    return any(tables)
+    for bias, rows in rows_of_large_biases.items():  # a banned token stays at minus infinity
+        whole_row = upload(bias.values, logits.new_empty(len(bias.values)))
+        for row in rows:
+            logits[row, : len(whole_row)].add_(whole_row)
+    return any(tables) or bool(rows_of_large_biases)
 
 
 def _draws(states: Mapping[int, SamplingState], vocab_size: int) -> list[tuple[float, ...]]:

@@ -64,16 +64,16 @@ def _adjust(row: Row, state: SamplingState) -> bool:
     """Applies penalties, biases and bans in place. Returns whether there were any."""
     sampling, counts, banned = state.sampling, state.output_counts, state.banned_ids
     if state.repeats_penalised:
-        ids, penalty = list(state.seen_ids), sampling.repetition_penalty
+        ids, penalty = state.seen_ids, sampling.repetition_penalty
         row[ids] = np.where(row[ids] > 0, row[ids] / penalty, row[ids] * penalty)
     if counts:
         times = np.fromiter(counts.values(), np.float32)
         row[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
-    if sampling.logit_bias:
-        row[list(sampling.logit_bias)] += np.fromiter(sampling.logit_bias.values(), np.float32)
-    if banned:
+    if bias := state.bias:
+        row[slice(len(bias.values)) if bias.token_ids is None else bias.token_ids] += bias.values
+    if len(banned):
         row[banned] = -np.inf
-    return bool(state.repeats_penalised or counts or sampling.logit_bias or banned)
+    return bool(state.repeats_penalised or counts or bias or len(banned))
 
 
 def _draw(row: Row, peak: np.float32, state: SamplingState) -> int:

@@ -8,6 +8,8 @@ from kv.pool import Pool
 from lora_cache.adapters.activation import first_adapted_position
 from lora_cache.catalog.version import AdapterVersion, Lease
 from lora_cache.messages import Tier
+from lora_cache.scheduler.group import ChoiceTokens, Group
+from lora_cache.scheduler.tenant import Share
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import LAST_SAMPLE, Output, PlacedAdapter, ScheduledModel, Span
 
@@ -25,7 +27,10 @@ class Request:
     request_id: int
     model: ScheduledModel
     arrival: int  # its place in line among all requests; the highest counts as the youngest
-    token_ids: list[int]  # the prompt, and the samples that have been committed
+    share: Share
+    group: Group | None
+    prompt_ids: list[int]  # the caller's list, which nothing changes
+    token_ids: list[int] | ChoiceTokens  # the prompt, and the samples that have been committed
     max_tokens: int
     next_output_position: int  # the first position whose logits are wanted and have not been scheduled
     salt: str
@@ -45,6 +50,7 @@ class Request:
     num_computed_tokens: int = 0
     num_cached_prompt_tokens: int = 0
     was_preempted: bool = False
+    preempted_at_tokens: int = -1  # the most that had been scheduled when it was preempted
     loading: list[Entry] = field(default_factory=list)  # what it was admitted with, and may still be on its way
     times_overtaken: int = 0
     needed_bytes: int = 0  # as of the last time that admission refused it
@@ -75,9 +81,14 @@ class Request:
         description = self.version.description
         self.adapter_digest = description.digest
         self.last_output = Output.POOL if description.labels else Output.SAMPLE
-        if (start := first_adapted_position(self.token_ids, description.invocation_tokens)) is not None:
+        if (start := first_adapted_position(self.prompt_ids, description.invocation_tokens)) is not None:
             self.adapter, self.adapter_start = self.version.placed, start
             self.table.name_adapter(description.digest, start)
+
+    def count_as_running(self, change: int) -> None:
+        self.share.running += change
+        if self.group:
+            self.group.running += change
 
     def is_loading(self) -> bool:
         while self.loading and not self.loading[-1].loading:

@@ -13,9 +13,12 @@ from lora_cache.errors import InvalidArgumentError, NotFoundError, ResourceExhau
 from lora_cache.messages import CacheStats, ModelStats, Tier
 from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, StepBottleneck, model_stats, tier_stats
 from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, DiskQueue
+from lora_cache.scheduler.fairness import Fairness, offers
+from lora_cache.scheduler.group import ChoiceTokens, Group
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
-from lora_cache.scheduler.tenant import Tenant
+from lora_cache.scheduler.tenant import NO_TENANT, Tenant
+from lora_cache.scheduler.victims import Claim, victim_of_growth
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import Output, ScheduledModel, Span, StepPlan
 from lora_cache.step.result import StepResult
@@ -52,7 +55,9 @@ class Scheduler:
         self._lanes = Lanes(catalog.models)
         self._limits = limits = catalog.models[0].limits  # models differ only in their length
         self._watermark_bytes = watermark_bytes
-        self._max_waiting = max_waiting
+        self.fairness = Fairness(catalog.models, max_waiting)
+        self._places = min(limits.max_batch_size, limits.max_batch_tokens)  # in each model's batch
+        self._just_preempted: set[Request] = set()  # since this step's `prepare` began
         self._busy_rows = max(2, min(busy_rows, -(-limits.max_batch_size // 2)))
         self._requests: dict[int, Request] = {}
         self._diagnosis = Diagnosis(limits)
@@ -73,7 +78,7 @@ class Scheduler:
     def add(
         self,
         request_id: int,
-        prompt_ids: Sequence[int],
+        prompt_ids: list[int],
         *,
         model: ScheduledModel,
         max_tokens: int,
@@ -82,6 +87,7 @@ class Scheduler:
         now: float,
         scores_prompt: bool = False,
         tenant: Tenant | None = None,
+        group: Group | None = None,
     ) -> Request:
         """Accepts a request that is sure to finish, or raises. `max_tokens` is lowered to what the tier can hold."""
         if not prompt_ids:
@@ -92,20 +98,21 @@ class Scheduler:
                 f"adapter {lora_task_id} belongs to the model {version.model.name!r}, not {model.name!r}"
             )
         room_tokens = self._check_prompt_fits(len(prompt_ids), model, version)
-        if (waiting := self._lanes.of[model].waiting) >= self._max_waiting:
-            raise ResourceExhaustedError(f"the queue is full: {waiting} requests are waiting (--max-waiting-requests)")
+        self.fairness.check_room(tenant or NO_TENANT, model)
 
         # The last token sampled is never fed back, so it needs no KV.
         max_tokens = min(max_tokens, room_tokens - len(prompt_ids) + 1)
         kv_bytes = _blocks_for(len(prompt_ids) + max_tokens - 1) * model.block_bytes
-        token_ids = list(prompt_ids)
         request = self._requests[request_id] = Request(
             request_id=request_id,
             model=model,
             arrival=self._lanes.take_place(model),
-            token_ids=token_ids,
+            share=self.fairness.join(tenant or NO_TENANT, model),
+            group=group,
+            prompt_ids=prompt_ids,
+            token_ids=ChoiceTokens(prompt_ids) if group else [*prompt_ids],
             max_tokens=max_tokens,
-            next_output_position=0 if scores_prompt else len(token_ids) - 1,
+            next_output_position=0 if scores_prompt else len(prompt_ids) - 1,
             salt=salt,
             lease=self._catalog.residency.lease(version, kv_bytes),
             adapter_found_in=self._count_adapter_lookup(version) if version else None,
@@ -136,6 +143,9 @@ class Scheduler:
                 self._catalog.residency.release(request.version)
         self._catalog.residency.end_lease(request.lease)
         self._lanes.of[request.model].requests -= 1
+        self.fairness.leave(request.share)
+        if request.group:
+            request.group.leave(request)
         if not self._requests:
             self._bottleneck = None
 
@@ -144,7 +154,11 @@ class Scheduler:
     def prepare(self, now: float) -> Transfers:
         """Finds device bytes for running requests first, then for new pins, then for waiting requests."""
         self._record_bottleneck(now)
-        self._bottleneck = self._grow(now) or self._load_pins(now) or self._admit(now)
+        self._just_preempted.clear()
+        self._bottleneck = self._grow(now)
+        if self._just_preempted:
+            self._admit(now, only_claims=True)
+        self._bottleneck = self._bottleneck or self._load_pins(now) or self._admit(now)
         # At most, every running request needs one more block in the next step.
         self._pool.save_ahead(sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items()))
         return self._pool.take_transfers()
@@ -153,7 +167,7 @@ class Scheduler:
         self._pool.copy_finished(copy)
 
     def plan(self) -> StepPlan:
-        """Shares a step's tokens and output rows among one model's ready requests: first the decodes, then the rest."""
+        """Shares a step's tokens and output rows among one model's ready requests."""
         decodes: list[Request] = []
         prefills: list[Request] = []
         for request in self.running:
@@ -166,12 +180,13 @@ class Scheduler:
         model = self._lanes.choose({request.model for request in ready}) if ready else self._catalog.models[0]
         spans: list[Span] = []
         tokens, output_rows = self._limits.max_batch_tokens, self._limits.max_output_rows
-        for request in ready:
-            if request.model is model:
-                for span in request.schedule(tokens, output_rows):
-                    spans.append(span)
-                    tokens -= len(span.token_ids)
-                    output_rows -= span.output_rows
+        if len(self._lanes.of) > 1:
+            decodes, prefills = ([each for each in part if each.model is model] for part in (decodes, prefills))
+        for request, granted_tokens in self.fairness.divide(model, decodes, prefills):
+            for span in request.schedule(granted_tokens, output_rows):
+                spans.append(span)
+                tokens -= len(span.token_ids)
+                output_rows -= span.output_rows
 
         if self._requests and not self._bottleneck:
             self._bottleneck = self._bottleneck_of_batch(len(ready), tokens, output_rows)
@@ -199,14 +214,16 @@ class Scheduler:
     # The policy. Each stage returns what stopped it, if anything did, and then the later ones are skipped.
 
     def _grow(self, now: float) -> StepBottleneck | None:
-        """Gives a block to each request that has filled its last one, preempting the youngest if it must."""
+        """Gives a block to each request that has filled its last one, preempting others if it must."""
         bottleneck = None
         growing = [request for request in self.running if request.num_tokens > request.table.capacity_tokens]
         needed_bytes = sum(request.model.block_bytes for request in growing)
         while needed_bytes > self._pool.device.ledger.reclaimable_bytes:
-            if growing[-1] is self.running[-1]:
-                needed_bytes -= growing.pop().model.block_bytes
-            self._preempt(self.running[-1])
+            victim = victim_of_growth(self.running)
+            if victim in growing:
+                growing.remove(victim)
+                needed_bytes -= victim.model.block_bytes
+            self._preempt(victim)
             bottleneck = StepBottleneck.DEVICE_BYTES
         if not growing:
             return bottleneck
@@ -224,7 +241,9 @@ class Scheduler:
         """Sends a request back to wait. Its blocks stay cached, so it resumes from whatever either tier still has."""
         self._leave_device(request)
         request.was_preempted = True
+        request.preempted_at_tokens = max(request.preempted_at_tokens, request.num_scheduled_tokens)
         request.needed_bytes = 0
+        self._just_preempted.add(request)
         insort(self.waiting, request, key=_by_age)
         self.preemptions += 1
 
@@ -234,62 +253,79 @@ class Scheduler:
             return None
         return StepBottleneck.DEVICE_BYTES if outcome is Outcome.REFUSED else StepBottleneck.COPIES
 
-    def _admit(self, now: float) -> StepBottleneck | None:
-        """Admits in order of arrival, but lets requests that fit pass those that do not, up to a bound."""
+    def _admit(self, now: float, *, only_claims: bool = False) -> StepBottleneck | None:
+        """Admits requests in the order that `fairness` gives. Those that fit may pass one that does not, up to a bound.
+
+        With `only_claims`, it admits only requests that have a claim on the room of running ones.
+        """
         if not self.waiting:
             return None
-        # A step's limits hold for each model by itself, so one whose batch is full does not hold up the others.
-        lanes = self._lanes.of
-        backlog = {model: 0 for model, lane in lanes.items() if lane.waiting}  # for the models that may still admit
-        for request in self.running:
-            if not request.loading and request.model in backlog:
-                backlog[request.model] += request.num_unscheduled_tokens
+        turns = self.fairness.lines(self.waiting, self.running)
         passed: list[Request] = []
         bottleneck = None
-        for request in [*self.waiting]:
-            if (model := request.model) not in backlog:
-                continue
-            is_full = lanes[model].running >= self._limits.max_batch_size
-            if is_full or backlog[model] >= self._limits.max_batch_tokens:
-                bottleneck = bottleneck or (StepBottleneck.BATCH_SIZE if is_full else StepBottleneck.BATCH_TOKENS)
-                del backlog[model]
-                if not backlog:
-                    break
-                continue
-
+        for line, request in offers(turns):
             room = self._pool.device.ledger.reclaimable_bytes
             watermark = self._watermark_bytes if self.running else 0
+            # A step's limits hold for each model by itself, so one whose batch is full does not hold up the others.
+            is_full = self._lanes.of[request.model].running >= self._places
             # Looking up a prefix costs time, so behind the first in line a recent refusal stands.
             refused_lately = passed and request.needed_bytes + watermark > room
-            outcome = Outcome.REFUSED if refused_lately else self._try_to_admit(request, watermark, now)
+            outcome = Outcome.REFUSED
+            if request not in self._just_preempted:  # such a request may still have a step under way
+                if not (is_full or only_claims or refused_lately):
+                    outcome = self._try_to_admit(request, watermark, now)
+                if outcome is Outcome.REFUSED and line.claims_left:
+                    if claim := self.fairness.claim(request, self.running):
+                        outcome = self._try_to_admit(request, watermark, now, claim)
+                    line.claims_left -= outcome is Outcome.REFUSED
 
             if outcome is Outcome.DEFERRED:
                 return bottleneck or StepBottleneck.COPIES
-            if outcome is Outcome.REFUSED:
+            if outcome is Outcome.GRANTED:
+                line.note_admission(request)
+                for earlier in passed:
+                    earlier.times_overtaken += _overtakes(request, earlier)
+                if any(earlier.times_overtaken >= MAX_OVERTAKES for earlier in passed):
+                    break
+            elif is_full:
+                by_size = self._places == self._limits.max_batch_size
+                bottleneck = bottleneck or (StepBottleneck.BATCH_SIZE if by_size else StepBottleneck.BATCH_TOKENS)
+                line.close()
+            else:
                 bottleneck = bottleneck or (
                     StepBottleneck.WATERMARK if request.needed_bytes <= room else StepBottleneck.DEVICE_BYTES
                 )
+                line.note_refusal(request)
                 passed.append(request)
                 if request.times_overtaken >= MAX_OVERTAKES:
                     break
-                continue
-            if not request.loading:
-                backlog[model] += request.num_unscheduled_tokens
-            for older in passed:
-                older.times_overtaken += 1
-            if any(older.times_overtaken >= MAX_OVERTAKES for older in passed):
-                break
+        if not bottleneck and any(line.ran_out_of_tokens for lines in turns for line in lines):
+            return StepBottleneck.BATCH_TOKENS
         return bottleneck
 
-    def _try_to_admit(self, request: Request, watermark_bytes: int, now: float) -> Outcome:
-        """Takes the adapter, the cached prefix and blocks for the other known tokens, together or not at all."""
+    def _try_to_admit(self, request: Request, watermark_bytes: int, now: float, claim: Claim | None = None) -> Outcome:
+        """Takes the adapter, the cached prefix and blocks for the other known tokens, together or not at all.
+
+        With a `claim`, it first preempts the requests that must give way, provided that this makes enough room.
+        """
+        if request.group:
+            request.group.follow_leader(request)
         cached = request.table.cached_prefix(request.reusable_blocks)
         blocks = cached + [request.table.new_block() for _ in range(_blocks_for(request.num_tokens) - len(cached))]
         entries: list[Entry] = [request.version, *blocks] if request.version else blocks
+        if claim:
+            is_full = self._lanes.of[request.model].running >= self._places
+            missing_bytes = unpinned_bytes(entries) + watermark_bytes - self._pool.device.ledger.reclaimable_bytes
+            if (victims := claim.victims(is_full, entries, missing_bytes)) is None:
+                return Outcome.REFUSED
+            for victim in victims:
+                self._preempt(victim)
+            watermark_bytes = watermark_bytes if self.running else 0
         from_host = sum(not block.on_device for block in cached)
         absent_bytes = sum(entry.size_bytes for entry in entries if not entry.on_device)
 
-        outcome = self._pool.acquire(entries, spare_bytes=watermark_bytes)
+        # A claimant does not wait for offloads, because those that gave way would take their room back meanwhile.
+        outcome = self._pool.acquire(entries, spare_bytes=watermark_bytes, urgent=bool(claim))
         owner = f"adapter {request.version.lora_task_id}" if request.version else "the base model"
         self._catalog.note_evictions(f"a request for {owner} needed {absent_bytes} bytes", now)
         if outcome is Outcome.REFUSED:
@@ -307,11 +343,13 @@ class Scheduler:
         self.waiting.remove(request)
         insort(self.running, request, key=_by_age)
         self._lanes.note_admission(request.model, request.arrival)
+        request.count_as_running(1)
         return outcome
 
     def _leave_device(self, request: Request) -> None:
         self.running.remove(request)
         self._lanes.of[request.model].running -= 1
+        request.count_as_running(-1)
         request.table.release()
         if request.version:
             self._pool.release([request.version])  # after the blocks, which are of no use without it
@@ -400,6 +438,12 @@ class Scheduler:
         if self._bottleneck:
             self._diagnosis.record(self._bottleneck, self._step_began, now)
         self._bottleneck, self._step_began = None, now
+
+
+def _overtakes(admitted: Request, passed: Request) -> bool:
+    """Says whether an admission counts against the bound. It does not while the passed request's group is running."""
+    is_later = admitted.share is not passed.share or admitted.arrival > passed.arrival
+    return is_later and not (passed.group and passed.group.running)
 
 
 def _blocks_for(tokens: int) -> int:

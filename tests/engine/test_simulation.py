@@ -61,6 +61,7 @@ def leak_the_adapters_device_pin(patch):
     def leave_device(self, request):
         self.running.remove(request)
         self._lanes.of[request.model].running -= 1
+        request.count_as_running(-1)
         request.table.release()
 
     patch(Scheduler, "_leave_device", leave_device)
@@ -152,7 +153,7 @@ def let_pins_take_the_room_of_requests(patch):
 
 def ignore_the_watermark(patch):
     try_to_admit = Scheduler._try_to_admit
-    patch(Scheduler, "_try_to_admit", lambda self, request, watermark, now: try_to_admit(self, request, 0, now))
+    patch(Scheduler, "_try_to_admit", lambda self, request, watermark, *rest: try_to_admit(self, request, 0, *rest))
 
 
 def never_stop_overtaking(patch):

@@ -114,3 +114,20 @@ def test_nothing_is_read_back_before_the_results():
     for state in states:
         state.record(5)
     assert queue_choices(torch.empty(50, VOCABULARY, device="meta"), states)[1].shape == (50, 2 + 2 * 5)
+
+
+@pytest.mark.parametrize("biased_tokens", [100, 9000])
+def test_a_shared_bias_is_added_to_each_row_and_a_large_one_needs_no_indexes(biased_tokens):
+    generator = torch.Generator().manual_seed(0)
+    logits, bias = torch.randn(4, 10_000, generator=generator), torch.zeros(10_000)
+    token_ids = torch.randperm(9500, generator=generator)[:biased_tokens]
+    bias[token_ids] = 3 * torch.randn(biased_tokens, generator=generator)
+    sampling = Sampling(logit_bias=dict(zip(token_ids.tolist(), bias[token_ids].tolist(), strict=True)))
+    first = SamplingState(sampling, (), ())
+    states = [first, SamplingState(Sampling(), (), ()), first.fork((), None), first.fork((), None)]
+    assert states[3].bias is first.bias and (first.bias.token_ids is None) == (biased_tokens == 9000)
+    expected = logits + bias * torch.tensor([[1], [0], [1], [1]])
+    for sampler in (HostChoices, DeviceChoices):
+        choices = sampler(adjusted := logits.clone(), states).wait()
+        assert torch.equal(adjusted, expected)
+        assert [choice.token_id for choice in choices] == expected.argmax(1).tolist()

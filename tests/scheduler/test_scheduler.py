@@ -301,7 +301,7 @@ def test_a_scored_prompt_shares_the_output_rows_and_holds_up_no_other():
     rig.submit([0] * 50, prompt_logprobs=True)
     rig.submit([1] * 10, max_tokens=2)
     steps = [[(span.request_id, len(span.token_ids), span.output_rows) for span in rig.step().spans] for _ in range(2)]
-    assert steps == [[(0, 32, 32), (1, 9, 0)], [(1, 1, 1), (0, 17, 17), (0, 1, 1)]]
+    assert steps == [[(0, 31, 31), (1, 10, 1)], [(1, 1, 1), (0, 18, 18), (0, 1, 1)]]
     rig.drain()
 
 

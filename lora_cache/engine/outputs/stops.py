@@ -1,5 +1,6 @@
 """Stop strings that contain special tokens, which an answer's text leaves out."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 
@@ -29,6 +30,12 @@ class Stops:
             marked = [stop.replace(text, self._marks[token_id]) for stop in marked]
         self._strings = StopStrings([*stops, *(stop for stop in marked if stop not in stops)])
         self.stopped = False
+
+    def fork(self) -> "Stops":
+        """Returns the same stops for another answer. It must be called before any text is pushed."""
+        stops = copy.copy(self)
+        stops._strings = copy.copy(self._strings)
+        return stops
 
     def push(self, token_id: int, text: str, *, may_stop: bool) -> str:
         """Takes a token and the text that it completes, and returns the text that can no longer be part of a stop."""

@@ -1,15 +1,14 @@
 """Runs a request's generations, and sends what they give as one JSON object or as server-sent events."""
 
 import asyncio
-import functools
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
+from lora_cache.engine import handle_of
 from lora_cache.messages import Completion
 from server.context import ServerContext
 from server.http.large_replies import send_json, to_json_in_steps
@@ -21,6 +20,8 @@ from server.http.replies import BadRequestError, error_event, to_json
 from server.limits import SMALL_BODY_BYTES, release_body
 
 if TYPE_CHECKING:
+    from lora_cache.engine.generation import Generation
+    from lora_cache.engine.job import Job
     from lora_cache.models.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -88,26 +89,20 @@ class Answer:
         else:
             prompts, sampling = await self._context.run_codec(lambda: (request.prompts(), request.sampling()))
         task_id = None if is_base_model(engine, request.model) else await find_task_id(engine, request.model)
-        prompt_entries = 0
-        for prompt in prompts:
-            for repeat in range(request.n):
-                # Each choice gets its own seed. With the same one, all the answers to a prompt would be the same.
-                seed = None if sampling.seed is None else sampling.seed ^ (repeat << 48)
-                submit = functools.partial(
-                    engine.submit,
-                    self._choices[-1].generation.prompt_ids if repeat else prompt,
-                    lora_task_id=task_id,
-                    model=request.model if task_id is None else "",
-                    sampling=sampling if seed is None else replace(sampling, seed=seed),
-                    cache_salt=request.cache_salt,
-                )
-                generation = await self._context.submit(submit, self._request_bytes, task_id)
-                self._choices.append(
-                    self._choice_kind(len(self._choices), request, prompt, generation, self._spellings)
-                )
-                if self._repeats_prompt and not repeat:
-                    prompt_entries += request.n * len(generation.prompt_ids) * (1 + sampling.top_logprobs)
-                    self._check_prompt_entries(prompt_entries)
+        handle, model = handle_of(engine), request.model if task_id is None else ""
+        jobs: list[Job] = []
+
+        def prepare() -> "Generation":
+            jobs.extend(handle.make_choices(prompts, request.n, task_id, sampling, model, request.cache_salt))
+            return jobs[0].generation
+
+        await self._context.submit(prepare, self._request_bytes, task_id)
+        if self._repeats_prompt:
+            self._check_prompt_entries(sum(len(job.prompt_ids) for job in jobs) * (1 + sampling.top_logprobs))
+        for index, job in enumerate(jobs):
+            prompt = prompts[index // request.n]
+            self._choices.append(self._choice_kind(index, request, prompt, job.generation, self._spellings))
+        handle.submit_jobs(jobs)
 
     def _check_prompt_entries(self, entries: int) -> None:
         if entries > MAX_PROMPT_ENTRIES:

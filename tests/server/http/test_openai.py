@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from lora_cache import InvalidArgumentError
 from lora_cache.engine import handle_of
+from lora_cache.engine.handle import EngineHandle
 from lora_cache.models.tokenizer import Tokenizer
 from server.http.body import MAX_REQUEST_BYTES
 from server.http.openai.spelling import Spelling
@@ -327,14 +328,10 @@ def test_a_reader_that_never_reads_holds_nobody_up(api, server):
 
 
 def test_a_failure_in_mid_stream_is_an_error_event(api, server, monkeypatch):
-    generations, submit = [], server.engine.submit
-    monkeypatch.setattr(
-        server.engine,
-        "submit",
-        lambda *args, **options: generations.append(submit(*args, **options)) or generations[-1],
-    )
+    jobs, submit = [], EngineHandle.submit_jobs
+    monkeypatch.setattr(EngineHandle, "submit_jobs", lambda handle, new: jobs.extend(new) or submit(handle, new))
     stream = complete(api, max_tokens=10**9, n=2, stream=True)
     next(stream)
-    generations[1].cancel()
+    jobs[1].generation.cancel()
     with pytest.raises(openai.APIError, match="cancelled"):
         list(stream)

@@ -103,7 +103,7 @@ def check_state(rig):
     assert +host == {e: e.host_pins for e in pool.entries if e.host_pins}, "host pins differ from holders"
     assert all(entry.on_device for entry in +device) and all(entry.on_host for entry in +host), "a pin holds nothing"
 
-    reachable = {*device, *host, *current, *pool.published.values()}
+    reachable = {*device, *host, *current, *(request.version for request in on_disk), *pool.published.values()}
     assert pool.entries <= reachable, "bytes are held by something that nobody can reach"
 
     for model, lane in scheduler._lanes.of.items():
@@ -111,6 +111,10 @@ def check_state(rig):
         own.sort(key=lambda request: rig.clients[request.request_id].acceptance)
         assert [each.arrival for each in own] == sorted(each.arrival for each in own), "a model's line is out of order"
         assert (lane.requests, lane.running) == (len(own), len(set(own) & set(scheduler.running))), "a lane miscounts"
+        for request in own:
+            for counted, part in ((request.share, "share"), (request.group, "group")):
+                running = sum(getattr(each, part) is counted for each in scheduler.running)
+                assert counted is None or counted.running == running, f"a {part} miscounts"
         blocks = [block for request in own if request not in on_disk for block in request.table.blocks]
         assert all(block.model_index == model.index for block in blocks), "foreign KV"
 
@@ -131,18 +135,42 @@ def refusals_change_nothing(rig):
         raise
 
 
-def check_admissions(rig, were_running, preempted):
-    admitted = [request for request in rig.scheduler.running if request not in were_running]
-    assert not (admitted and preempted), "a step both preempted and admitted"
-    if admitted and len(rig.scheduler.running) > 1:
+@contextmanager
+def limits_count_only_the_tenants_own(rig, job):
+    """A request is refused by a limit if its own tenant has reached that limit, and only then."""
+    own = [
+        client.request
+        for client in rig.clients.values()
+        if client.job.tenant_name == job.tenant_name and client.job.request_id in rig.scheduler._requests
+    ]
+    waiting = sum(request.model is job.model and request not in rig.scheduler.running for request in own)
+    most = job.tenant.max_requests if job.tenant else None
+    reached = {"max_requests": most is not None and len(own) >= most, "queue is full": waiting >= rig.max_waiting}
+    try:
+        yield
+    except LoraCacheError as refusal:
+        assert all(reached[limit] for limit in reached if limit in str(refusal)), "refused for another tenant's load"
+        raise
+    assert not any(reached.values()), "a tenant passed its limit"
+
+
+def check_admissions(rig, were_running):
+    running = rig.scheduler.running
+    admitted = [request for request in running if request not in were_running]
+    preempted = [request for request in rig.scheduler.waiting if request in were_running]
+    if admitted and len(running) > 1:
         assert rig.pool.device.ledger.reclaimable_bytes >= rig.watermark_bytes, "admission crossed the watermark"
+    everyone = [*running, *rig.scheduler.waiting]
+    if len({request.share.tenant.name for request in everyone}) == 1 and not any(each.group for each in everyone):
+        assert not (admitted and preempted), "a step both preempted and admitted"
+        assert all(other.arrival < each.arrival for each in preempted for other in running), "not the youngest"
     for request in rig.scheduler.waiting:
         client = rig.clients[request.request_id]
-        # Another model's requests may pass one that only waits for a place in its own model's batch.
-        passing = [other for other in admitted if other.arrival > request.arrival]
-        client.times_overtaken += sum(other.model is request.model for other in passing)
+        # Any request may pass a choice, or one of another share. A much shorter one may pass one that waits for tokens.
+        passing = [other for other in admitted if other.arrival > request.arrival and other.share is request.share]
+        client.times_overtaken += sum(
+            2 * other.num_tokens > request.num_tokens for other in passing if not request.group
+        )
         assert max(client.times_overtaken, request.times_overtaken) <= MAX_OVERTAKES, (
             "a request was overtaken too often"
         )
-        if request in were_running:
-            assert all(other.arrival < request.arrival for other in rig.scheduler.running), "not the youngest"

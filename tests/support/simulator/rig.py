@@ -4,6 +4,7 @@ from itertools import count
 
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.messages import ModelStats, Sampling
+from lora_cache.scheduler.group import Group
 from lora_cache.step.limits import BatchLimits
 from tests.support.simulator import stepping
 from tests.support.simulator.adapters import Model, describe
@@ -36,12 +37,12 @@ class Rig:
         self.now = 0.0
         self.step_seconds = [STEP_SECONDS] * len(block_bytes)
         self.clients = {}  # those that have not had their whole answer, by request id
-        self.trace = []
+        self.trace, self.checks_state = [], True
         self.violations = store.violations if store else []  # found where the product would catch an assertion
         self._request_ids = count()
 
         self.limits = BatchLimits(max_batch_size=max_batch_size, max_batch_tokens=max_batch_tokens, max_model_len=4096)
-        self.watermark_bytes = watermark_bytes
+        self.watermark_bytes, self.max_waiting = watermark_bytes, max_waiting
         self.pool = WatchedPool(device_bytes, host_bytes, ALIGNMENT)
         self.models = [Model(self, index, size) for index, size in enumerate(block_bytes)]
         self.catalog = Catalog(self.pool, self.models)
@@ -58,7 +59,8 @@ class Rig:
             if client.ended:
                 del self.clients[request_id]
         assert not self.violations, self.violations[0]
-        check_state(self)
+        if self.checks_state:
+            check_state(self)
         self.admin.check()
 
     def stats(self):
@@ -126,7 +128,9 @@ class Rig:
 
     # Requests.
 
-    def submit(self, prompt_ids, lora_task_id=None, *, max_tokens=1, salt="", model=0, timeout=None, **sampling):
+    def submit(
+        self, prompt_ids, lora_task_id=None, *, max_tokens=1, salt="", model=0, timeout=None, tenant=None, **sampling
+    ):
         """Returns the request's client, or raises the loop's refusal."""
         request_id = next(self._request_ids)
         client = Client(
@@ -140,13 +144,26 @@ class Rig:
             timeout,
             Sampling(**sampling),
         )
-        self.clients[request_id] = client
+        self.clients[request_id], client.job.tenant = client, tenant
         self.loop.submit(client.job)
         self.loop.run_commands()
         self.check()
         if client.error:
             raise client.error
         return client
+
+    def submit_choices(self, choices, prompt_ids, lora_task_id=None, *, max_tokens=1, model=0, tenant=None, **sampling):
+        """Submits several answers to one prompt as one group, and returns their clients. Some may be refused."""
+        arguments = self.models[model], list(prompt_ids), lora_task_id, max_tokens, "", None, Sampling(**sampling)
+        clients = [Client(self, next(self._request_ids), *arguments) for _ in range(choices)]
+        clients[0].job.tenant, clients[0].job.group = tenant, Group()
+        for index, client in enumerate(clients[1:], 1):
+            client.job = clients[0].job.another_choice(client.generation, index)
+        self.clients |= {client.job.request_id: client for client in clients}
+        self.loop.submit(*(client.job for client in clients))
+        self.loop.run_commands()
+        self.check()
+        return clients
 
     def cancel(self, client):
         client.generation.cancel()

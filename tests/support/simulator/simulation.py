@@ -9,6 +9,7 @@ from random import Random
 
 from lora_cache.errors import LoraCacheError
 from lora_cache.messages import Tier
+from lora_cache.scheduler.tenant import Tenant
 from tests.support.simulator.machine import VOCABULARY
 from tests.support.simulator.rig import BLOCK, Rig
 from tests.support.simulator.store import MemoryStore
@@ -19,6 +20,7 @@ TASK_IDS = range(6)
 INVOCATIONS = ((), (), (), (), (1, 2), (3, 0, 1))
 # Each model's block. Sizes that do not divide each other leave holes that fit neither.
 MODELS = ((BLOCK,), (BLOCK,), (BLOCK, 48), (48, 16), (BLOCK, BLOCK, 64))
+TENANTS = (None, Tenant("a"), Tenant("b", weight=3), Tenant("c", weight=0.1, max_requests=3))
 ROW_BYTES = (4, 12, 20, 32, 44)
 
 
@@ -41,6 +43,9 @@ class Simulation:
         self.copy_end_chance = random.choice((1.0, 0.5, 0.15))  # in each step; 1 is a CPU
         self.row_bytes = random.sample(ROW_BYTES, random.choice((1, 3)))
         self.upload_bytes = None  # of the change under way, if it is an upload
+        # Some lives have tenants, and some have requests with several choices.
+        self.tenants = TENANTS if seed % 5 > 2 else (None,)
+        self.choices_chance = 0.3 if seed % 5 in (2, 3) else 0
         self.openings = [self.tokens(80) for _ in range(3)]
         self.events = {
             self.step: random.choice((15, 60, 120)),
@@ -94,11 +99,24 @@ class Simulation:
         ids = [*self.rig.ids(), random.choice(TASK_IDS)]
         opening = random.choice(self.openings)[: random.choice((0, 15, 31, 32, 47, 80))]
         lora_task_id = random.choice([None, *ids])
+        tenant = random.choice(self.tenants)
+        if random.random() < self.choices_chance:
+            self.rig.submit_choices(
+                random.choice((2, 3, 9)),
+                opening + self.tokens(1),
+                lora_task_id,
+                model=self.model_for(lora_task_id),
+                max_tokens=random.choice((1, 5, 20)),
+                tenant=tenant,
+                prompt_logprobs=random.random() < 0.3,
+            )
+            return
         self.rig.submit(
             opening + self.tokens(random.choice((1, 1, 9))),
             lora_task_id,
             model=self.model_for(lora_task_id),
             max_tokens=random.choice((1, 2, 5, 20, 40)),
+            tenant=tenant,
             salt=random.choice(("", "", "", "tenant")),
             timeout=random.choice((*[None] * 9, 0.1)),
             stop_token_ids=random.choice(((), (), (), (0,))),

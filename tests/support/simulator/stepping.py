@@ -39,17 +39,18 @@ class WatchedScheduler(Scheduler):
         self._acceptances = count()
 
     def add(self, request_id, *args, **options):
-        with invariants.refusals_change_nothing(self._rig):
+        rig, job = self._rig, self._rig.clients[request_id].job
+        with invariants.refusals_change_nothing(rig), invariants.limits_count_only_the_tenants_own(rig, job):
             request = super().add(request_id, *args, **options)
         self._rig.admin.check_version(request)
         self._rig.clients[request_id].accepted(request, next(self._acceptances))
         return request
 
     def prepare(self, now):
-        rig, were_running, preemptions = self._rig, set(self.running), self.preemptions
+        rig, were_running = self._rig, set(self.running)
         transfers = super().prepare(now)
         rig.trace.append((transfers.moves, [copy.runs for copy in transfers.copies]))
-        invariants.check_admissions(rig, were_running, preempted=self.preemptions > preemptions)
+        invariants.check_admissions(rig, were_running)
         rig.check()
         return transfers
 
