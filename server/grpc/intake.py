@@ -76,8 +76,10 @@ class Intake(grpc.aio.ServerInterceptor):
                 try:
                     request = await self._receive(decode, call, claim)
                 except LoraCacheError as error:
-                    await call.abort(*rpc_status(error))
-                return await (handler.unary_unary or handler.unary_stream)(request, call)
+                    status = rpc_status(error)
+                else:
+                    return await (handler.unary_unary or handler.unary_stream)(request, call)
+            await call.abort(*status)  # Inside `except`, this would keep the message until a garbage collection.
 
         async def take_many(parts: AsyncIterator[bytes], call: Call) -> Any:
             return await handler.stream_unary(_DecodedParts(decode, parts), call)

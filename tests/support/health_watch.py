@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 
 @contextmanager
 def watching_health(http_address):
-    """Yields a dict. After the block, it has the count of each status, and the time of the slowest answer."""
+    """Yields a dict. After the block, it has the count of each status, and the slowest answer's time and start."""
     figures = {}
     with subprocess.Popen([sys.executable, "-P", __file__, http_address], stdin=-1, stdout=-1, text=True) as watcher:
         watcher.stdout.readline()
@@ -31,13 +31,13 @@ def _ask(http_address):
 
 
 def _watch(http_address):
-    statuses, slowest = Counter(), 0.0
+    statuses, slowest = Counter(), (0.0, 0.0)
     print("ready", flush=True)
     while not select.select([sys.stdin], [], [], 0.05)[0]:
         start = time.monotonic()
         statuses[_ask(http_address)] += 1
-        slowest = max(slowest, time.monotonic() - start)
-    print(json.dumps({"statuses": statuses, "slowest_seconds": round(slowest, 3)}))
+        slowest = max(slowest, (time.monotonic() - start, start))
+    print(json.dumps({"statuses": statuses, "slowest_seconds": round(slowest[0], 3), "slowest_at": slowest[1]}))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,10 @@ class Hostile:
         self._letter_a, *_, self._stray_byte = Tokenizer(model).encode("a語", add_special_tokens=False)
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
+        self._spans: list[tuple[str, float, float]] = []
+
+    def under_way_at(self, moment: float) -> list[str]:
+        return [name for name, start, end in self._spans if start <= moment <= end]
 
     def run(self, seconds: float, senders: int = 3) -> None:
         """Sends every input at least once, a few at a time, while an ordinary client works."""
@@ -78,7 +82,7 @@ class Hostile:
             self.overlapping_stop_strings: {200},
             self.stray_bytes: {200},
             self.unfinished_bodies: {429},
-            self.large_grpc_message: {"INVALID_ARGUMENT"},
+            self.large_grpc_message: {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"},
             self.silent_connections: {"OK"},
             self.large_headers: {431},
             self.persian_name: {"OK"},
@@ -100,6 +104,7 @@ class Hostile:
             each.result()
 
     def _record(self, send, allowed) -> None:
+        start = time.monotonic()
         try:
             outcome = send()
         except LoraCacheError as error:
@@ -108,6 +113,7 @@ class Hostile:
             outcome = error.code().name
         except OSError as error:
             outcome = type(error).__name__
+        self._spans.append((send.__name__, start, time.monotonic()))
         self.outcomes[f"{send.__name__} {outcome}"] += 1
         if outcome not in {*allowed, 429, "RESOURCE_EXHAUSTED"}:
             self.faults[f"{send.__name__} ended with {outcome}"] += 1
@@ -241,10 +247,10 @@ def _connect(address):
 
 
 @contextmanager
-def _server_with_few_files(model: Path, store: Path):
+def _server_with_few_files(model: Path, store: Path, *more_flags: str):
     """Yields the process, with `http_address`, and with `log`, a list that gains its warnings and errors."""
     flags = ["--device=cpu", "--device-cache=256MiB", "--host-cache=16MiB", "--adapter-store", store]
-    with serve_process(model, *flags, command=[sys.executable, "-c", FEW_FILES]) as server:
+    with serve_process(model, *flags, *more_flags, command=[sys.executable, "-c", FEW_FILES]) as server:
         server.http_address = next(line for line in server.stderr if line.startswith("HTTP is on")).split("//")[1][:-1]
         server.log = []
         lines = (line for line in server.stderr if not line.startswith(("request ", "adapter ", "Calls under way")))
@@ -254,12 +260,12 @@ def _server_with_few_files(model: Path, store: Path):
         reader.join(10)
 
 
-def hostile_soak(folder: Path, seconds: float, sizes: Sizes) -> tuple[dict, dict[str, bool]]:
+def hostile_soak(folder: Path, seconds: float, sizes: Sizes, *flags: str) -> tuple[dict, dict[str, bool]]:
     """Returns the figures, and the checks that do not depend on the machine's speed."""
     allow_many_connections()
     model = make_model(folder / "large", vocab_size=sizes.vocabulary, max_position_embeddings=sizes.positions)
     adapter = make_adapter(folder / "large-adapter", model)
-    with _server_with_few_files(model, folder / "large-store") as server, ExitStack() as stack:
+    with _server_with_few_files(model, folder / "large-store", *flags) as server, ExitStack() as stack:
         clients = Hostile(server, model, adapter, sizes, stack)
         with watching_health(server.http_address) as health:
             clients.run(seconds)
@@ -269,6 +275,7 @@ def hostile_soak(folder: Path, seconds: float, sizes: Sizes) -> tuple[dict, dict
         "outcomes": dict(sorted(clients.outcomes.items())),
         "faults": clients.faults,
         "health": health,
+        "under_way_at_the_slowest_health": clients.under_way_at(health["slowest_at"]),
         "resident_mib": resident_mib,
         "sigterm": stopping,
         "log": server.log[:20],

@@ -217,6 +217,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="memory is first read after a tenth of them")
     parser.add_argument("--hostile-seconds", type=float, default=120, help="each input is sent at least once")
+    parser.add_argument("--max-message-size", default="1GiB", help="of the server that gets the hostile inputs")
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--beat-seconds", type=float, default=2, help="how often each client acts, at most")
     parser.add_argument("--no-store", action="store_true", help="run without --adapter-store")
@@ -243,7 +244,8 @@ def main() -> int:
             with Client(server.address) as client:
                 stats = client.stats()
         comparison = soak.compare_with_peft(model)
-        hostile, hostile_checks = hostile_soak(Path(folder), arguments.hostile_seconds, Sizes())
+        message_limit = f"--max-message-size={arguments.max_message_size}"
+        hostile, hostile_checks = hostile_soak(Path(folder), arguments.hostile_seconds, Sizes(), message_limit)
     slowest_health = max(health["slowest_seconds"], hostile["health"]["slowest_seconds"])
     growth = resident[-1] / resident[0] - 1
     checks = {
