@@ -1,7 +1,7 @@
 """Checks a gRPC message's size before it is decoded, and follows each call until gRPC has sent its status."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -11,6 +11,7 @@ from lora_cache import wire
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
 from server.context import ServerContext
 from server.grpc.calls import Call, rpc_status
+from server.grpc.counting import find_long_list
 from server.limits import SMALL_BODY_BYTES, BodyClaim, RequestSizes, body_time_limit
 
 Decode = Callable[[bytes], Message]
@@ -130,14 +131,10 @@ def _decode_large(decode: Decode, encoded: bytes, sizes: RequestSizes) -> Messag
         raise InvalidArgumentError(
             f"the request takes {len(encoded):,} bytes; the limit is {sizes.message_bytes:,}, as {sizes.describe()}"
         )
-    _check_lists(request := _decode(decode, encoded), sizes)
-    return request
 
+    def count_and_decode(encoded: bytes) -> Message:
+        if name := find_long_list(encoded, decode(b""), sizes.list_items):
+            raise InvalidArgumentError(f"there are over {sizes.list_items:,} items in {name}, but {sizes.describe()}")
+        return decode(encoded)
 
-def _check_lists(message: Message, sizes: RequestSizes) -> None:
-    """Refuses a huge list or map before it becomes Python objects, which take far more time and memory."""
-    for field, value in message.ListFields():
-        if isinstance(value, Message):
-            _check_lists(value, sizes)
-        elif isinstance(value, Sized) and not isinstance(value, str | bytes) and len(value) > sizes.list_items:
-            raise InvalidArgumentError(f"there are {len(value):,} items in {field.name}, but {sizes.describe()}")
+    return _decode(count_and_decode, encoded)

@@ -143,7 +143,7 @@ class Hostile:
         return self._post("/v1/completions", b'{"model":"1","prompt":"Hi","logit_bias":{%s}}' % biases)
 
     def huge_grpc_chat(self):
-        # Protobuf merges messages that follow each other, so this is one chat.
+        # Protobuf merges messages that follow each other, so this is one chat of four million messages.
         chat = pb.GenerateRequest(chat=pb.Chat(messages=[pb.Chat.Message()] * 1000)).SerializeToString()
         return self._generate(chat * 4000)
 

@@ -58,12 +58,19 @@ def test_huge_grpc_lists_are_refused_before_they_become_objects(server, monkeypa
     monkeypatch.setattr(wire, "decode_prompt", None)
     chat = pb.Chat(messages=[pb.Chat.Message()] * 200_000)
     for request, cause in [
-        (pb.GenerateRequest(chat=chat), "200,000 items in messages"),
-        (pb.GenerateRequest(sampling={"logit_bias": dict.fromkeys(range(200_000), 1)}), "200,000 items in logit_bias"),
+        (pb.GenerateRequest(chat=chat), "165,795 items in messages"),
+        (pb.GenerateRequest(token_ids={"ids": [300] * 200_000}), "165,795 items in ids"),
+        (pb.GenerateRequest(sampling={"logit_bias": dict.fromkeys(range(200_000), 1)}), "165,795 items in logit_bias"),
         (pb.GenerateRequest(prompt="x" * 9 * MIB), "the limit is 8,388,608"),
     ]:
         with pytest.raises(grpc.RpcError, match=f"(?s)INVALID_ARGUMENT.*{cause}"):
             server.stub.Generate(request)
+
+
+def test_a_large_grpc_request_with_every_kind_of_field_reaches_the_engine(client):
+    sampling = exactly(1, temperature=0.5, seed=2**63, stop=["a"], stop_token_ids=[258], logit_bias={5: -1.5})
+    with pytest.raises(InvalidArgumentError, match="the prompt has 160,000 tokens"):
+        client.generate([258] * 160_000, lora_task_id=None, sampling=sampling, cache_salt="salt")
 
 
 def test_a_bias_map_larger_than_the_vocabulary_is_refused(client):
