@@ -6,7 +6,7 @@ from lora_cache import NotFoundError, PermissionDeniedError, ResourceExhaustedEr
 from tests.end_to_end.tenants.conftest import ADAPTER_BYTES, tenants_text
 from tests.server.http.clients import openai_client
 from tests.support.parity import PROMPT
-from tests.support.serving import exactly
+from tests.support.serving import ENDLESS, exactly
 from tests.support.tiny import peft_greedy
 
 EITHER = pytest.mark.parametrize("stored", [False, True], ids=["memory", "store"])
@@ -99,3 +99,17 @@ def test_a_flood_of_uploads_costs_nobody_else_an_adapter(start, adapter_folders,
         server.acme.pin_adapter(7, Tier.HOST)
         with pytest.raises(ResourceExhaustedError, match=r"^\D*$"):
             server.acme.upload_adapter(adapter_folders[2], lora_task_id=8)
+
+
+def test_max_requests_refuses_that_tenant_alone(start):
+    server = start("max_requests = 1")
+    acme = server.engine.as_tenant("acme")
+    running = acme.submit("Hi", sampling=ENDLESS)
+    with pytest.raises(ResourceExhaustedError, match="max_requests"):
+        server.acme.generate("Hi", sampling=exactly(1))
+    assert server.beta.generate("Hi", sampling=exactly(1)).token_ids
+    running.cancel()
+    with pytest.raises(PermissionDeniedError):
+        acme.as_tenant("beta")
+    with pytest.raises(PermissionDeniedError):
+        acme.as_tenant("")

@@ -58,6 +58,13 @@ def test_usage_is_the_same_in_every_form(start, adapter_folders, capsys):
     assert json.loads(capsys.readouterr().out)[0]["output_tokens"] == 12
 
 
+def test_each_choice_counts_as_a_request(start):
+    server = start()
+    body = {"model": server.client.stats().models[0].name, "prompt": PROMPT, "max_tokens": 2, "ignore_eos": True}
+    assert web_client(server, "acme").post("/v1/completions", json=body | {"n": 3}).status_code == 200
+    assert astuple(server.acme.usage()[0])[:4] == (3, 120, 64, 6)
+
+
 def test_a_cancelled_request_is_counted_as_far_as_it_got(start):
     server = start(max_batch_size=1)
     acme = server.engine.as_tenant("acme")
