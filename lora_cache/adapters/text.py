@@ -78,6 +78,10 @@ class TextReader:
 
         if names.TEMPLATE in files:
             template = decode_text(files[names.TEMPLATE], f"the adapter's {names.TEMPLATE}")
+            if not template.strip():
+                raise InvalidArgumentError(
+                    f"the adapter's {names.TEMPLATE} is empty: remove it to use the base model's"
+                )
         else:
             template = default_template((parsed(names.TEMPLATE_JSON) or config).get("chat_template"))
         own_template = "" if template == base.saved_template else template

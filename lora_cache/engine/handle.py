@@ -23,7 +23,7 @@ from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.engine.outputs.classification import drop_padding
 from lora_cache.engine.outputs.stops import special_tokens_in
-from lora_cache.engine.prompts import prompt_token_ids
+from lora_cache.engine.prompts import is_chat, prompt_token_ids
 from lora_cache.engine.timings import Activity, Timings
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.memory_plan import MemoryPlan
@@ -130,6 +130,9 @@ class EngineHandle:
         timeout = deadline_seconds(timeout)
         adapter = None if brings_weights else self.find_description(task_id, served)
         tokenizer, vocab_size = served.tokenizer_for(adapter), served.vocab_size_for(adapter)
+        if task_id is not None and adapter is None and not tokenizer.has_template and is_chat(prompt):
+            # The adapter may have had a template, so its absence is the error that the caller can mend.
+            raise NotFoundError(f"there is no adapter {task_id} for the model {served.name!r}, which has no template")
         longest = served.limits.max_model_len
         sampling = check_sampling(Sampling() if sampling is None else sampling, vocab_size)
         prompt_ids = prompt_token_ids(prompt, tokenizer, vocab_size, longest, answered=not sampling.prompt_only)

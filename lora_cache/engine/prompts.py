@@ -18,6 +18,10 @@ class OpeningIds(list[int]):
     """The tokens of a chat that opens the assistant's turn. Its answer is a new text, which no space precedes."""
 
 
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, Chat) or (isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping))
+
+
 def prompt_token_ids(
     prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, *, answered: bool = True
 ) -> list[int]:

@@ -10,10 +10,11 @@ import pytest
 from huggingface_hub import constants
 from transformers import AutoTokenizer
 
-from lora_cache import Chat, InvalidArgumentError, Sampling, Tier
+from lora_cache import Chat, InvalidArgumentError, NotFoundError, Sampling, Tier
 from lora_cache.engine import handle_of
 from lora_cache.models import sandbox
 from server.cli import main
+from tests.server.kserve.calls import connect, ids_of, tensors, text_inputs, text_of
 from tests.support.parity import TOLERANCE, small_engine
 from tests.support.serving import exactly, serving, wait_until
 from tests.support.tiny import VOCABULARY, make_adapter, make_model, peft_greedy
@@ -155,6 +156,19 @@ def test_an_added_token_is_spelt_out_for_its_adapter_alone(served, base):
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("<sql><sql>", ["<sql>"] * 2)
 
 
+def test_kserve_uses_the_adapters_tokens(served, base, plain, own, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(own)
+    token_ids, _ = peft_greedy(base, own, prompt_ids := tokenizer.encode("a <sql>"), 4)
+    with connect(served) as triton:
+        inputs = text_inputs(text_input="a <sql>", max_tokens=4, lora_task_id=1, exclude_input_in_output=True)
+        assert text_of(triton.infer("ensemble", inputs)) == tokenizer.decode(token_ids, skip_special_tokens=True)
+        (first, *_), _ = peft_greedy(base, plain, prompt_ids, 1)
+        ends_at_once = with_files(plain, tmp_path, {"generation_config.json": {"eos_token_id": first}})
+        served.client.upload_adapter(ends_at_once, lora_task_id=8)
+        inputs = tensors(input_ids=prompt_ids, request_output_len=4, lora_task_id=8, min_length=0)
+        assert ids_of(triton.infer("tensorrt_llm", inputs)) == prompt_ids
+
+
 def test_every_way_of_uploading_carries_the_settings(served, own, plain, base, capsys):
     digest = served.client.get_adapter(1).digest
     assert served.engine.upload_adapter(own).digest == digest != served.engine.upload_adapter(plain).digest
@@ -207,6 +221,7 @@ def test_a_tokenizer_that_cannot_be_served_is_refused_by_name(served, own, tmp_p
 @pytest.mark.parametrize(
     ("template", "problem"),
     [
+        ("", "is empty"),
         ("{% if %}", "cannot be used"),
         ("{{ messages[0].content * 10**9 }}", "more memory"),
         ("{{ messages[0].content * 10**5 }}", "wrote more than"),
@@ -267,6 +282,8 @@ def test_a_base_without_a_template_takes_the_adapters_or_the_flags(base, own, tm
         assert engine.submit(MESSAGES, lora_task_id=engine.upload_adapter(own).lora_task_id).prompt_ids == chat_ids(own)
         with pytest.raises(InvalidArgumentError, match="no chat template"):
             engine.submit(MESSAGES)
+        with pytest.raises(NotFoundError, match="no adapter 4"):
+            engine.submit(MESSAGES, lora_task_id=4)
     with small_engine(bare, chat_template=tmp_path / "flag.jinja") as engine:
         assert engine.submit(MESSAGES).prompt_ids == engine.submit("Q a <sql> b A").prompt_ids
         assert engine.submit(MESSAGES, lora_task_id=engine.upload_adapter(own).lora_task_id).prompt_ids == chat_ids(own)
