@@ -6,12 +6,9 @@ travels as a hash.
 
 import hashlib
 import json
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-from cachetools import LRUCache, cached
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.json_file import parse_object
@@ -35,6 +32,8 @@ TEXT_FILES = (
 )
 MAX_TOKENIZER_BYTES, MAX_OTHER_BYTES = 64 << 20, 4 << 20
 _HASH_PREFIX = b"sha256:"
+_RECENT_TOKENIZERS = 4
+_abridged_by_hash: dict[bytes, bytes] = {}
 
 
 def max_bytes_of(name: str) -> int:
@@ -68,9 +67,16 @@ def abridge(name: str, data: bytes) -> bytes:
     return _HASH_PREFIX + hashlib.sha256(data).hexdigest().encode()
 
 
-# A folder of adapters usually holds the same tokenizer many times, and hashing is much faster than parsing.
-@cached(LRUCache(4), key=lambda data: hashlib.sha256(data).digest(), lock=threading.Lock())
 def abridge_tokenizer(data: bytes) -> bytes:
+    # A folder of adapters usually holds the same tokenizer many times, and hashing is much faster than parsing.
+    if (abridged := _abridged_by_hash.get(key := hashlib.sha256(data).digest())) is None:
+        if len(_abridged_by_hash) >= _RECENT_TOKENIZERS:
+            _abridged_by_hash.clear()
+        abridged = _abridged_by_hash[key] = _abridge_tokenizer(data)
+    return abridged
+
+
+def _abridge_tokenizer(data: bytes) -> bytes:
     tokenizer = parse_object(data, f"the adapter's {TOKENIZER}")
     try:
         if not isinstance(model := tokenizer["model"], str):
