@@ -16,6 +16,7 @@ from lora_cache.catalog.pins import Pins
 from lora_cache.catalog.residency import Residency
 from lora_cache.engine.admin.disk_loader import DiskLoader
 from lora_cache.engine.loop import Loop
+from lora_cache.scheduler.budget import Budget
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.scheduler import Scheduler
@@ -256,8 +257,9 @@ def take_a_scored_prefix_from_the_cache(patch):
 
 
 def ignore_the_limit_on_output_rows(patch):
-    schedule = Request.schedule
+    schedule, grant = Request.schedule, Budget._grant
     patch(Request, "schedule", lambda self, tokens, output_rows: schedule(self, tokens, 10**9))
+    patch(Budget, "_grant", lambda self, requests, tokens, rows: grant(self, requests, tokens, 10**9))
 
 
 def drop_the_pin_at_a_replace(patch):
@@ -271,7 +273,7 @@ def forget_the_pin_after_a_disk_read(patch):
 FAULTS = {
     sample_before_the_last_tokens_are_known: "penalties would miss",
     feed_back_the_last_known_token: "differs from that of the request run alone|read other KV",
-    lose_the_sample_of_a_preempted_request: "was not sampled|scores are wrong|hangs",
+    lose_the_sample_of_a_preempted_request: "was not sampled|scores are wrong|hangs|read other KV",
     take_a_scored_prefix_from_the_cache: "was not sampled|scores are wrong",
     ignore_the_limit_on_output_rows: "too many output rows",
     leak_the_adapters_device_pin: "device pins differ",
