@@ -116,7 +116,8 @@ def _encode_prompt(prompt: Any) -> pb.GenerateRequest:
     if isinstance(prompt, Chat):
         if not (request := _encode_prompt(prompt.messages)).HasField("chat"):
             raise ValueError("a chat needs a list of at least one message")
-        request.chat.add_generation_prompt = prompt.opens_answer
+        if prompt.add_generation_prompt is not None:
+            request.chat.add_generation_prompt = bool(prompt.add_generation_prompt)
         request.chat.continue_final_message = bool(prompt.continue_final_message)
         request.chat.chat_template_kwargs = json.dumps(dict(prompt.chat_template_kwargs))
         return request

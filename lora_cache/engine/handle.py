@@ -21,7 +21,7 @@ from lora_cache.engine.generation import Generation
 from lora_cache.engine.job import Job
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
-from lora_cache.engine.outputs.classification import drop_padding
+from lora_cache.engine.outputs.classification import drop_padding, without_generation_prompt
 from lora_cache.engine.outputs.stops import special_tokens_in
 from lora_cache.engine.prompts import is_chat, prompt_token_ids
 from lora_cache.engine.timings import Activity, Timings
@@ -222,11 +222,22 @@ class EngineHandle:
         timeout: float | None = None,
     ) -> Generation:
         """Starts a request for a classifier. The generation's `classification` gives the answer."""
-        job = self.make_job(prompt, lora_task_id, Sampling(prompt_only=True), model, cache_salt, timeout)
-        job.classifies = True
-        drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id)
+        timeout = deadline_seconds(timeout)
+        (job,) = self.make_classifications([prompt], lora_task_id, model, cache_salt)
+        job.deadline = None if timeout is None else job.arrived_at + timeout
         self._loop.submit(job)
         return job.generation
+
+    def make_classifications(
+        self, prompts: Sequence[Prompt], lora_task_id: int | None, model: str, salt: str
+    ) -> list[Job]:
+        """Returns a job that classifies each prompt, to be started with `submit_jobs`."""
+        prompts = [without_generation_prompt(prompt) for prompt in prompts]
+        jobs = self.make_choices(prompts, 1, lora_task_id, Sampling(prompt_only=True), model, salt)
+        for job in jobs:
+            job.classifies = True
+            drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id)
+        return jobs
 
     def submit_with_adapter(
         self,

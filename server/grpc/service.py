@@ -54,7 +54,8 @@ class LoraCacheService:
                 prompt = wire.decode_prompt(request)
                 return handle_of(engine).submit_classification(prompt, task_id, request.model, request.cache_salt)
 
-            generation = await self._context.submit(submit, wire.check_message_size(request.ByteSize()), task_id)
+            generation = await self._context.submit(submit, request.ByteSize(), task_id)
+            release_body()
             return wire.encode_classification(await generation.classification_async())
 
     async def _encode(self, completion: Completion) -> pb.GenerateResponse:

@@ -1,10 +1,8 @@
 """The route /classify, with the requests and replies that vLLM gives it. A reply also has the logits."""
 
 import asyncio
-import functools
 import secrets
 import time
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pydantic import field_validator
@@ -19,9 +17,11 @@ from server.http.names import find_task_id, is_base_model
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import NeutralValues, Parameters, StringOrArray
 from server.http.replies import BadRequestError, json_reply
+from server.limits import release_body
 
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation
+    from lora_cache.engine.job import Job
 
 MAX_INPUTS = 256
 
@@ -77,16 +77,22 @@ class ClassifierRoutes:
         content, engine = await read_body(request), self._context.engine
         body = await parse_body(request, content, _parse)
         task_id = None if is_base_model(engine, body.model) else await find_task_id(engine, body.model)
-        with ExitStack() as under_way:  # No request outlives this block, whether one fails or the client leaves.
-            generations = []
-            for prompt in body.prompts():
-                submit = functools.partial(
-                    handle_of(engine).submit_classification, prompt, task_id, cache_salt=body.cache_salt
-                )
-                generations.append(await self._context.submit(submit, len(content), task_id))
-                under_way.callback(generations[-1].cancel)
-            under_way.callback(asyncio.create_task(_cancel_at_disconnect(request, generations)).cancel)
-            results = [await each.classification_async() for each in generations]
+        handle = handle_of(engine)
+        jobs: list[Job] = []
+
+        def prepare() -> "Generation":
+            jobs.extend(handle.make_classifications(body.prompts(), task_id, "", body.cache_salt))
+            return jobs[0].generation
+
+        await self._context.submit(prepare, len(content), task_id)
+        handle.submit_jobs(jobs)
+        release_body()
+        watcher = asyncio.create_task(_cancel_at_disconnect(request, jobs))
+        try:
+            results = [await job.generation.classification_async() for job in jobs]
+        finally:
+            watcher.cancel()
+            _cancel(jobs)
         return json_reply(_reply(body, results))
 
 
@@ -95,11 +101,15 @@ def _parse(values: object) -> _ClassifyRequest:
     return (_ClassifyChatRequest if is_chat else _ClassifyTextRequest).parse(values)
 
 
-async def _cancel_at_disconnect(request: Request, generations: list["Generation"]) -> None:
+async def _cancel_at_disconnect(request: Request, jobs: list["Job"]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    for generation in generations:
-        generation.cancel()
+    _cancel(jobs)
+
+
+def _cancel(jobs: list["Job"]) -> None:
+    for job in jobs:
+        job.generation.cancel()
 
 
 def _reply(body: _ClassifyRequest, results: list[Classification]) -> dict[str, Any]:

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
-from lora_cache import AsyncClient, InvalidArgumentError, NotFoundError, Sampling
+from lora_cache import AsyncClient, Chat, InvalidArgumentError, NotFoundError, Sampling
 from lora_cache.engine.outputs.classification import read_pad_token_id
 from server import cli
 from tests.server.http.clients import refusal, start_post, web_client
 from tests.support.parity import PROMPT, TOLERANCE, set_overlap, small_engine
 from tests.support.saved_modules import make_finetune
-from tests.support.serving import assert_drains, exactly, wait_until
+from tests.support.serving import assert_drains, exactly, serving, wait_until
 from tests.support.tiny import FAMILY_CONFIGS, PAD, make_model, peft_greedy
 
 TEXT = "The soup was cold, and the waiter was colder."
@@ -83,6 +83,18 @@ def test_one_batch_with_generation(long_model, classifier, reward, adapter_folde
             assert generation.classification().logits == close_to(peft_logits(finetune, PROMPT))
 
 
+def test_after_an_eviction_and_a_restart(long_model, classifier, reward, tmp_path):
+    with small_engine(long_model, "cpu", adapter_store=tmp_path) as engine:
+        uploaded = [engine.upload_adapter(each.folder) for each in (classifier, reward)]
+    with small_engine(long_model, "cpu", adapter_store=tmp_path, host_cache=uploaded[0].size_bytes + 1024) as engine:
+        with pytest.raises(InvalidArgumentError, match="is a classifier"):
+            engine.generate(PROMPT, lora_task_id=uploaded[0].lora_task_id)
+        for finetune, adapter in [*zip((classifier, reward), uploaded, strict=True)] * 2:
+            result = engine.classify(PROMPT, lora_task_id=adapter.lora_task_id)
+            assert (result.logits, result.adapter_digest) == (close_to(peft_logits(finetune, PROMPT)), adapter.digest)
+        assert engine.stats().host.adapters.evictions
+
+
 def test_the_engine_and_both_clients(server, web, classifier, reward, tokenizer):
     async def classify_async(task_id):
         async with AsyncClient(server.address) as client:
@@ -113,6 +125,23 @@ def test_the_padding_token_is_the_one_that_transformers_finds(tmp_path, family, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     expected = AutoConfig.from_pretrained(tmp_path).get_text_config().pad_token_id
     assert read_pad_token_id(tmp_path / "config.json") == expected
+
+
+def test_a_chat_gets_a_generation_prompt_only_if_it_asks(server, web, reward, tokenizer):
+    for asked in (None, False, True):
+        prompt_ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=bool(asked))["input_ids"]
+        expected, body = close_to(peft_logits(reward, prompt_ids)), {"messages": CHAT, "add_generation_prompt": asked}
+        for caller in (server.engine, server.client):
+            assert caller.classify(Chat(CHAT, asked), lora_task_id=2).logits == expected
+            assert asked or caller.classify(CHAT, lora_task_id=2).logits == expected
+        assert web.post("/classify", json={"model": "reward"} | body).json()["data"][0]["logits"] == expected
+
+
+def test_more_inputs_than_the_queue_can_ever_hold_are_a_bad_request(long_model, reward):
+    with serving(long_model, max_waiting_requests=2) as server, web_client(server) as web:
+        server.client.upload_adapter(reward.folder, name="reward")
+        replies = [web.post("/classify", json={"model": "reward", "input": ["a"] * count}) for count in (2, 3)]
+    assert [reply.status_code for reply in replies] == [200, 400]
 
 
 def test_each_kind_of_adapter_refuses_the_other_kind_of_request(server, web):

@@ -1,11 +1,14 @@
 """Classifier and reward heads: which token they read, which requests they take, and what they answer."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.messages import Classification, Completion
+from lora_cache.messages import Chat, Classification, Completion, Prompt
 from lora_cache.models.json_file import Fields, read_object
 
 # These are transformers' values for a config that has no `pad_token_id`. The other families then have none.
@@ -18,6 +21,16 @@ def read_pad_token_id(config_file: Path) -> int | None:
     text_config = config.section("text_config").values or config.values
     found = text_config.get("pad_token_id", _DEFAULT_PAD_TOKEN_IDS.get(config.get("model_type")))
     return found if isinstance(found, int) else None
+
+
+def without_generation_prompt(prompt: Prompt) -> Prompt:
+    """Returns the prompt as a classifier reads it. Its chats end with their last message, unless they say otherwise."""
+    if isinstance(prompt, Chat):
+        return replace(prompt, add_generation_prompt=bool(prompt.add_generation_prompt))
+    if isinstance(prompt, str | bytes | Mapping) or not isinstance(prompt, Iterable):
+        return prompt
+    items: list[Any] = list(prompt)
+    return Chat(items, add_generation_prompt=False) if items and isinstance(items[0], Mapping) else items
 
 
 def drop_padding(prompt_ids: list[int], pad_token_id: int | None) -> None:
