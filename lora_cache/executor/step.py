@@ -34,7 +34,7 @@ Forward = Callable[[int, Batch, Tensor | None], Tensor]
 
 
 class LaunchedStep:
-    """Making one starts its forward pass. The rest is `Step`'s contract."""
+    """A `Step` on real kernels and a real sampler. Its constructor starts the forward pass."""
 
     _choices: Choices  # once it has sampled
     _labels: LabelLogits | None = None  # the same, if it has rows of classifiers

@@ -59,7 +59,7 @@ def test_the_clients_have_the_engines_methods_and_arguments(kind):
     def arguments(method):
         return [(each.name, each.kind, each.default) for each in inspect.signature(method).parameters.values()]
 
-    names = {"submit", "generate", "stream", "list_adapters", "stats", "close"}
+    names = {"submit", "generate", "stream", "classify", "list_adapters", "stats", "usage", "close"}
     names |= {f"{verb}_adapter" for verb in ("upload", "get", "delete", "pin", "unpin")}
     assert {name for name in vars(kind) if not name.startswith("_")} == names
     for name in names:

@@ -26,8 +26,8 @@ from lora_cache.kernels.triton.tables import (
     OUTPUT_PART,
     SAVED_EMBEDDINGS,
     TOKEN_IDS,
-    Step,
     StepShape,
+    StepTables,
     Tiler,
     max_partial_rows,
     some_rows,
@@ -144,12 +144,12 @@ class TritonKernels(Kernels[Rows]):
                 run_eagerly(self.operations, shape)
         return self.logits(batch)
 
-    def stage(self, step: Step) -> StepShape:
+    def stage(self, step: StepTables) -> StepShape:
         """Makes the step's one upload. Returns the shape to run the operations with."""
         upload(step.tables, self._buffers["tables"][: len(step.tables)])
         return next((shape for shape in self._graph_shapes if shape.covers(step.shape)), step.shape)
 
-    def _finish_token_ids(self, step: Step, batch: Batch, last_tokens: Tensor | None) -> None:
+    def _finish_token_ids(self, step: StepTables, batch: Batch, last_tokens: Tensor | None) -> None:
         """Fills in the last step's tokens, finds saved embeddings and cuts the ids to a shard's, all on the device."""
         token_ids = self._buffers["tables"][int(step.tables[TOKEN_IDS.value]) :][: step.shape.rows]
         if last_tokens is not None:
@@ -168,7 +168,7 @@ class TritonKernels(Kernels[Rows]):
             token_ids.sub_(shard.tokens.start).masked_fill_(foreign, 0)
 
     def logits(self, batch: Batch) -> Tensor:
-        """Where the operations leave them."""
+        """Returns the rows of the buffer in which the operations leave this batch's logits."""
         return self._rows("logits", self.spec.vocab_size).values[: len(batch.output_rows)]
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:

@@ -72,7 +72,7 @@ class StepShape(NamedTuple):
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
-class Step(NamedTuple):
+class StepTables(NamedTuple):
     tables: Table
     shape: StepShape
     partial_rows: int  # each holds RANK_BLOCK sums for every module of a stack
@@ -129,7 +129,7 @@ class Tiler:
         """As many as fill the GPU."""
         return max(self.processors * self.settings.attention_programs // self.spec.kv_heads, 1)
 
-    def tile(self, batch: Batch) -> Step:
+    def tile(self, batch: Batch) -> StepTables:
         writer = _Writer()
         output_count = len(batch.output_rows)
         writer.append(batch.output_rows)
@@ -149,7 +149,7 @@ class Tiler:
             self._add_sgmv(writer, OUTPUT_PART, batch.output_segments, output_count, ranks, *starts),
         )
         shape = StepShape(len(batch.token_ids), output_count, prefills, bool(batch.layouts))
-        return Step(np.concatenate(writer.parts), shape, partial_rows)
+        return StepTables(np.concatenate(writer.parts), shape, partial_rows)
 
     def _add_saved(self, writer: _Writer, batch: Batch) -> None:
         """Adds the saved norms, and room for the saved embeddings, which are found once the device has the tokens."""
