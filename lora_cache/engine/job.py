@@ -59,7 +59,7 @@ class Job:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
         if self.choice_index:
             self.sampling_state = self.sampling_state.fork(self.prompt_ids, self._seed())
-        self._detokenizer = Detokenizer(self.decode, () if isinstance(self.prompt_ids, OpeningIds) else self.prompt_ids)
+        self._detokenizer = self._new_detokenizer()
         self._stops = Stops(self.sampling.stop, self.special_stops)
 
     def another_choice(self, generation: Generation, index: int) -> "Job":
@@ -70,9 +70,12 @@ class Job:
         job = copy.copy(self)
         job.request_id, job.generation, job.choice_index = generation.request_id, generation, index
         job.sampling_state = self.sampling_state.fork(self.prompt_ids, job._seed())
-        job._detokenizer = Detokenizer(self.decode, self.prompt_ids)
+        job._detokenizer = self._new_detokenizer()
         job._stops = self._stops.fork()
         return job
+
+    def _new_detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.decode, () if isinstance(self.prompt_ids, OpeningIds) else self.prompt_ids)
 
     def _seed(self) -> int | None:
         """Returns this choice's own seed. With the same one, all the answers to a prompt would be the same."""

@@ -12,6 +12,7 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from lora_cache import Chat, InvalidArgumentError, Sampling
 from lora_cache.adapters.sources import find_adapters, open_source
+from lora_cache.engine import handle_of
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.tokenizer import Tokenizer
 from tests.support.fake_hub import REPOSITORY, fake_hub
@@ -43,8 +44,9 @@ def test_a_chats_answer_under_sentencepiece_begins_with_no_space(model):
     template = "{{ messages[0].content }} A:"
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(model)
     with small_engine(model) as engine:
-        assert (chat := engine.submit(MESSAGES, sampling=only(3))).result().text == "Hello Hello"
-        assert engine.generate(chat.prompt_ids, sampling=only(3)).text == "Hello Hello"  # as for a second choice
+        assert engine.generate(MESSAGES, sampling=only(3)).text == "Hello Hello"
+        handle_of(engine).submit_jobs(jobs := handle_of(engine).make_choices([MESSAGES], 2, None, only(3), "", ""))
+        assert [job.generation.result().text for job in jobs] == ["Hello Hello"] * 2
         for prompt in ("Hello", Chat(MESSAGES, continue_final_message=True)):
             assert engine.generate(prompt, sampling=only(3)).text == " Hello Hello"
 
