@@ -45,7 +45,8 @@ class TextReader:
         if not files:
             return description
         try:
-            text = self._read({name: names.abridge(name, data) for name, data in files.items()})
+            abridged = {name: names.abridge(name, data) for name, data in files.items()}
+            text = self._read(abridged, is_classifier=bool(description.labels))
             if text == TextSettings():
                 return description
             self._check(text)
@@ -61,7 +62,7 @@ class TextReader:
             description = replace(description, warnings=(*description.warnings, warning))
         return with_text(description, TextSettings.from_json(text.to_json()))
 
-    def _read(self, files: Mapping[str, bytes]) -> TextSettings:
+    def _read(self, files: Mapping[str, bytes], *, is_classifier: bool) -> TextSettings:
         def parsed(name: str) -> dict[str, Any]:
             return parse_object(files[name], f"the adapter's {name}") if name in files else {}
 
@@ -90,8 +91,8 @@ class TextReader:
         tokens = self._added_tokens(tokenizer, config, parsed(names.ADDED_TOKENS), named)
         end_ids = set(eos_token_ids(parsed(names.GENERATION_CONFIG), f"the adapter's {names.GENERATION_CONFIG}"))
         end_ids |= {token.id for token in tokens.values() if token.content == named.get("eos_token")}
-        # Trainers set a padding token, which matters only to a template that mentions it.
-        mentioned = f"bos_token eos_token {template or base.saved_template}"
+        # Trainers set a padding token, which matters only to a classifier, or to a template that mentions it.
+        mentioned = f"bos_token eos_token {'pad_token' * is_classifier} {template or base.saved_template}"
         return TextSettings(
             chat_template=own_template,
             end_token_ids=tuple(sorted(end_ids - self._checkpoint.eos_token_ids - base.end_token_ids)),

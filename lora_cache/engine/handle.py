@@ -172,7 +172,7 @@ class EngineHandle:
     def _take_over(self, old: Job, fresh: Job) -> Job:
         """Returns a job that has the fresh one's tokens and checks, and answers the old one's caller."""
         if old.classifies:
-            drop_padding(fresh.prompt_ids, self.models[fresh.model.index].pad_token_id)
+            drop_padding(fresh.prompt_ids, self.models[fresh.model.index].pad_token_id_for(fresh.checked_for))
         old.generation.prompt_ids, old.generation.tokenizer = fresh.prompt_ids, fresh.generation.tokenizer
         kept = ("request_id", "generation", "arrived_at", "deadline", "classifies", "group", "choice_index")
         return replace(fresh, **{name: getattr(old, name) for name in kept})
@@ -236,7 +236,7 @@ class EngineHandle:
         jobs = self.make_choices(prompts, 1, lora_task_id, Sampling(prompt_only=True), model, salt)
         for job in jobs:
             job.classifies = True
-            drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id)
+            drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id_for(job.checked_for))
         return jobs
 
     def submit_with_adapter(

@@ -33,7 +33,7 @@ class ServedModel(ScheduledModel):
         super().__init__(index, checkpoint.name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)
         self.checkpoint = checkpoint
         self.dtype = memory.dtype
-        self.pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
+        self._pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
         self.tokenizer = Tokenizer(checkpoint.folder, chat_template)
         self._text_reader = TextReader(checkpoint, self.tokenizer)
         self.stats = ModelStats(
@@ -55,6 +55,11 @@ class ServedModel(ScheduledModel):
 
     def vocab_size_for(self, adapter: AdapterDescription | None) -> int:
         return (adapter and adapter.vocab_size) or self.checkpoint.spec.vocab_size
+
+    def pad_token_id_for(self, adapter: AdapterDescription | None) -> int | None:
+        """Returns the token that a classifier's head skips. Trainers put their tokenizer's into the model's config."""
+        own = dict(adapter.text.named_tokens).get("pad_token") if adapter and adapter.text else None
+        return self.tokenizer_for(adapter).id_of(own) if own else self._pad_token_id
 
     def values_by_devices(self, layout: Layout) -> dict[int, int]:
         return values_by_devices(self.checkpoint.spec, layout)

@@ -85,6 +85,10 @@ class Tokenizer:
         found: int | None = self._backend.model.token_to_id(piece)
         return found
 
+    def id_of(self, piece: str) -> int | None:
+        found: int | None = self._backend.token_to_id(piece)
+        return found
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch method releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)

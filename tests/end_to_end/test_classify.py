@@ -118,6 +118,20 @@ def test_the_head_reads_the_last_token_that_is_not_padding(client, web, classifi
     assert client.classify(prompt, lora_task_id=1).logits == close_to(peft_logits(classifier, prompt))
 
 
+@pytest.mark.parametrize("pad_token", ["</s>", "[PAD]"])
+def test_a_classifier_skips_the_padding_that_it_was_trained_with(client, long_model, tmp_path, pad_token):
+    own = AutoTokenizer.from_pretrained(long_model)
+    own.add_special_tokens({"pad_token": pad_token})
+    rows = {"vocab_size": len(own), "modules_to_save": ["embed_tokens"]} if pad_token == "[PAD]" else {}
+    oracle = make_finetune(tmp_path, long_model, labels=2, **rows).oracle()
+    own.save_pretrained(tmp_path)
+    oracle.config.pad_token_id = own.pad_token_id  # TRL's RewardTrainer does this, as training scripts must.
+    client.upload_adapter(tmp_path, lora_task_id=1)
+    for text in (TEXT + pad_token * 2, TEXT + "<pad>"):
+        expected = oracle(input_ids=torch.tensor([own.encode(text)])).logits[0]
+        assert client.classify(text, lora_task_id=1).logits == close_to(expected)
+
+
 @pytest.mark.parametrize("family", [*FAMILY_CONFIGS, "gemma3"])
 @pytest.mark.parametrize("given", [{}, {"pad_token_id": None}, {"pad_token_id": 7}])
 def test_the_padding_token_is_the_one_that_transformers_finds(tmp_path, family, given):
