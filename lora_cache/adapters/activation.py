@@ -21,7 +21,7 @@ def with_invocation(description: AdapterDescription, config: Fields, spec: Model
     """Adds the config's invocation, if it has one, to the description and to its digest."""
     if not (tokens := config.get(FIELD)):
         return description
-    vocab_size = spec.vocab_size
+    vocab_size = description.vocab_size or spec.vocab_size
     is_list = isinstance(tokens, list) and len(tokens) <= MAX_INVOCATION_TOKENS
     if not (is_list and all(type(token) is int and 0 <= token < vocab_size for token in tokens)):
         raise config.wrong(FIELD, f"a list of at most {MAX_INVOCATION_TOKENS} token ids from 0 to {vocab_size - 1}")
@@ -41,7 +41,7 @@ def _why_not_activated(description: AdapterDescription, config: Fields, spec: Mo
     if description.saved_modules or description.vocab_size:
         return (
             "the adapter has saved modules or a resized vocabulary, which would act before the invocation too; "
-            "train its LoRA alone"
+            "train its LoRA alone, with an invocation of tokens that the base model has"
         )
     return None
 

@@ -155,11 +155,17 @@ def test_refusals(engine, model, tmp_path, trained, fields, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"modules_to_save": ["norm"]}, {"trainable_token_indices": [5]}, {"bias": "all"}, {"vocab_size": VOCABULARY + 1}],
+    [
+        {"modules_to_save": ["norm"]},
+        {"trainable_token_indices": [5]},
+        {"bias": "all"},
+        {"vocab_size": VOCABULARY + 1},
+        {"vocab_size": VOCABULARY + 1, "alora_invocation_tokens": [VOCABULARY]},
+    ],
 )
 def test_what_would_act_before_the_invocation_is_refused(tmp_path, options):
     model = make_model(tmp_path / "model", attention_bias=True)
-    finetune = make_finetune(tmp_path / "adapter", model, alora_invocation_tokens=INVOCATION, **options)
+    finetune = make_finetune(tmp_path / "adapter", model, **{"alora_invocation_tokens": INVOCATION} | options)
     with small_engine(model) as engine, pytest.raises(InvalidArgumentError, match="before the invocation too"):
         engine.upload_adapter(finetune.folder)
 
