@@ -56,7 +56,7 @@ def prompt_token_ids(
 
 def _chat_token_ids(chat: Chat, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
     if not isinstance(chat.messages, Iterable) or not (items := list(chat.messages)):
-        raise InvalidArgumentError("a chat needs a list of at least one message")
+        raise InvalidArgumentError("the chat is empty: it needs a list of at least one message")
     if len(items) >= max_model_len:
         raise InvalidArgumentError(
             f"the chat has {len(items):,} messages, and may have only {max_model_len:,} tokens (--max-model-len)"
