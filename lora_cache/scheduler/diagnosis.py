@@ -22,6 +22,7 @@ class StepBottleneck(Enum):
     WATERMARK = auto()
     BATCH_SIZE = auto()
     BATCH_TOKENS = auto()
+    OUTPUT_ROWS = auto()
     BUSY = auto()
     COPIES = auto()
     DISK = auto()
@@ -45,6 +46,10 @@ _VERDICTS = {
         Bottleneck.COMPUTE,
         "Steps computed their full {limits.max_batch_tokens} tokens {share}. More cache would not help; a faster "
         "--device would, and a higher --max-batch-tokens may.",
+    ),
+    StepBottleneck.OUTPUT_ROWS: (
+        Bottleneck.BATCH_LIMIT,
+        "Prompts waited to be scored, at {limits.max_output_rows} tokens a step, {share}. Raise --max-batch-size.",
     ),
     StepBottleneck.BUSY: (
         Bottleneck.COMPUTE,

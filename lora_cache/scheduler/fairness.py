@@ -122,7 +122,7 @@ class Fairness:
         """Divides a step among a model's ready requests, charges their tenants, and returns each request's tokens."""
         limits, shares = model.limits, self._active[model]
         wanted = len(decodes) + sum(request.num_unscheduled_tokens for request in prefills)
-        scores = any(request.next_output_position < request.num_tokens - 1 for request in prefills)
+        scores = any(request.is_scoring for request in prefills)
         if len(shares) == 1 and wanted <= limits.max_batch_tokens and not scores:
             shares[0].served += wanted / shares[0].tenant.weight
             self._levels[model] = max(self._levels[model], shares[0].served)

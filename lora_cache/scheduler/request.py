@@ -68,6 +68,11 @@ class Request:
         return self.num_tokens - self.num_scheduled_tokens
 
     @property
+    def is_scoring(self) -> bool:
+        """Whether it still needs output rows for tokens of its prompt."""
+        return self.next_output_position < self.num_tokens - 1
+
+    @property
     def reusable_blocks(self) -> int:
         """How many blocks may come from the prefix cache. It keeps no logits, so they end before the first output."""
         return self.next_output_position // BLOCK_TOKENS

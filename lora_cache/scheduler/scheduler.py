@@ -299,8 +299,11 @@ class Scheduler:
                 passed.append(request)
                 if request.times_overtaken >= MAX_OVERTAKES:
                     break
-        if not bottleneck and any(line.ran_out_of_tokens for lines in turns for line in lines):
+        if not bottleneck and any(line.tokens.is_full for lines in turns for line in lines):
             return StepBottleneck.BATCH_TOKENS
+        if not bottleneck and any(line.scores.is_full for lines in turns for line in lines):
+            by_rows = self._limits.max_output_rows < self._limits.max_batch_tokens
+            return StepBottleneck.OUTPUT_ROWS if by_rows else StepBottleneck.BATCH_TOKENS
         return bottleneck
 
     def _try_to_admit(self, request: Request, watermark_bytes: int, now: float, claim: Claim | None = None) -> Outcome:

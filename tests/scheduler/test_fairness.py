@@ -42,6 +42,28 @@ def test_short_requests_start_at_once_behind_long_prompts(long_prompts, overlaps
     assert not any(client.output for client in longs)
 
 
+@both_loops
+@pytest.mark.parametrize("scored_prompts", [1, 20])
+@pytest.mark.parametrize(("tokens", "choices"), [(10, 1), (600, 1), (20, 8)])
+def test_scored_prompts_leave_the_rest_of_each_step_to_other_requests(tokens, choices, scored_prompts, overlaps):
+    def steps_behind(scored_prompts):
+        server = Contention(**ROOMY | {"max_batch_tokens": 512}, overlaps=overlaps)
+        for _ in range(scored_prompts):
+            server.call(None, 1000, prompt_logprobs=True)
+        server.step()
+        clients = server.call(None, tokens, max_tokens=3, choices=choices)
+        return server.steps_until(lambda: all(client.ended for client in clients), most=100)
+
+    assert steps_behind(scored_prompts) <= steps_behind(0) + 1
+
+
+def test_the_advice_names_the_output_rows_when_scored_prompts_wait():
+    server = Contention(**ROOMY | {"max_batch_tokens": 512})
+    server.flood(None, calls=3, prompt_tokens=1000, prompt_logprobs=True)
+    server.step(10)
+    assert "to be scored, at 32 tokens a step" in server.rig.stats().advice
+
+
 def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_step():
     server = Contention(**ROOMY)
     [long] = server.call(None, 640)

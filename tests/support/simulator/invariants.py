@@ -168,6 +168,8 @@ def check_admissions(rig, were_running):
         client = rig.clients[request.request_id]
         # Any request may pass a choice, or one of another share. A much shorter one may pass one that waits for tokens.
         passing = [other for other in admitted if other.arrival > request.arrival and other.share is request.share]
+        if request.is_scoring:  # It may be waiting for output rows, which only another scored prompt takes from it.
+            passing = [other for other in passing if other.is_scoring]
         client.times_overtaken += sum(
             2 * other.num_tokens > request.num_tokens for other in passing if not request.group
         )
