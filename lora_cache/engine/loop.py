@@ -78,11 +78,19 @@ class Loop:
         return self._step()
 
     def submit(self, *jobs: Job) -> None:
-        """Queues these jobs to be accepted together, with no step or change of adapters in between."""
+        """Queues these jobs to be accepted together, with no step or change of adapters in between.
+
+        If one is refused, all are, because they are one call.
+        """
 
         def accept() -> None:
-            for job in jobs:
-                self._accept(job)
+            for index, job in enumerate(jobs):
+                if refusal := self._accept(job):
+                    for accepted in jobs[:index]:
+                        self._refuse(accepted, refusal)
+                    for untried in jobs[index + 1 :]:
+                        self._answer(untried, refusal)
+                    return
 
         self._post(accept)
 
@@ -292,11 +300,12 @@ class Loop:
         }
         request_logger.info("request ended", extra={"fields": fields})
 
-    def _accept(self, job: Job) -> None:
+    def _accept(self, job: Job) -> LoraCacheError | None:
+        """Takes a job, or else answers it with a refusal and returns that."""
         self._jobs[job.request_id] = job
         if job.lora_task_id in self._deferred:
             self._deferred[job.lora_task_id][job.request_id] = job
-            return
+            return None
         try:
             self._raise_if_ended()
             job.scheduled = self._scheduler.add(
@@ -314,16 +323,25 @@ class Loop:
         except LoraCacheError as refusal:
             del self._jobs[job.request_id]
             self._answer(job, refusal)
-            return
+            return refusal
         if job.remake and job.is_outdated():
             self._scheduler.finish(job.request_id)
             self._remaking.add(job.request_id)
             threading.Thread(target=self._remake, args=(job,), name="lora-cache tokenizer", daemon=True).start()
-            return
+            return None
         try:
             job.check_adapter()
         except LoraCacheError as refusal:
-            self.fail(job.request_id, refusal)
+            self._refuse(job, refusal)
+            return refusal
+        return None
+
+    def _refuse(self, job: Job, refusal: LoraCacheError) -> None:
+        """Takes back a job that has not run, so that it is not counted as usage."""
+        self._remove(job.request_id)
+        if hasattr(job, "scheduled"):
+            del job.scheduled
+        self._answer(job, refusal)
 
     def _remake(self, job: Job) -> None:
         """Tokenises a request again, off the loop's thread, because its adapter was replaced on its way here."""

@@ -9,7 +9,7 @@ from dataclasses import astuple
 import grpc
 import pytest
 
-from lora_cache import Client, NotFoundError, UnauthenticatedError
+from lora_cache import Client, InvalidArgumentError, NotFoundError, UnauthenticatedError
 from lora_cache.catalog import usage as ledgers
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.cli import main
@@ -138,3 +138,16 @@ def test_sighup_reads_the_file_again_and_a_bad_one_changes_nothing(long_model, t
         process.send_signal(signal.SIGHUP)
         wait_until(lambda: is_let_in(process, "gamma"))
         assert is_let_in(process, "acme") and not is_let_in(process, "beta")
+
+
+def test_a_refused_call_is_not_counted(start, adapter_folders):
+    server = start("max_requests = 4")
+    server.acme.upload_adapter(adapter_folders[0], lora_task_id=1)
+    with pytest.raises(InvalidArgumentError, match="no classifier head"):
+        server.acme.classify(PROMPT, lora_task_id=1)
+    running = server.engine.as_tenant("acme").submit(PROMPT, sampling=ENDLESS)
+    with web_client(server, "acme") as web:  # Three of the four choices would fit.
+        assert web.post("/v1/completions", json={"model": "1", "prompt": PROMPT, "n": 4}).status_code == 429
+    assert server.acme.stats().waiting_requests == 0
+    assert server.acme.usage()[0].requests == 0
+    running.cancel()
