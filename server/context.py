@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -55,6 +56,7 @@ class ServerContext:
         self.draining = False
         self.calls = 0
         self.uploads = 0
+        self._uploads_by_tenant: Counter[str] = Counter()
         self.bodies = BodyBudget()
         self._codec_thread = ThreadPoolExecutor(1, "lora-cache-codec")
         self._upload_threads = ThreadPoolExecutor(_UPLOAD_THREADS, "lora-cache-upload")
@@ -158,13 +160,19 @@ class ServerContext:
 
     @contextmanager
     def _upload_slot(self) -> Iterator[None]:
+        """Takes a place for an upload. A tenant gets one only while it holds fewer than are free."""
+        tenant = current_tenant.get("")
+        if tenant and self._uploads_by_tenant[tenant] >= MAX_CONCURRENT_UPLOADS - self.uploads:
+            raise ResourceExhaustedError("this tenant may start no more uploads at once: retry later")
         if self.uploads >= MAX_CONCURRENT_UPLOADS:
             raise ResourceExhaustedError(f"{self.uploads} uploads are under way, which is the limit: retry later")
         self.uploads += 1
+        self._uploads_by_tenant[tenant] += 1
         try:
             yield
         finally:
             self.uploads -= 1
+            self._uploads_by_tenant[tenant] -= 1
 
 
 def cancel_orphan(submitting: "asyncio.Future[Generation]") -> None:

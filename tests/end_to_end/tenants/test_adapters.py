@@ -1,12 +1,16 @@
 """Each tenant's names and task ids, the operator's shared adapters, and quotas."""
 
+import threading
+
 import pytest
 
 from lora_cache import NotFoundError, PermissionDeniedError, ResourceExhaustedError, Tier
+from server import context
+from tests.end_to_end.operations.test_limits import upload_header
 from tests.end_to_end.tenants.conftest import ADAPTER_BYTES, tenants_text
 from tests.server.http.clients import openai_client
 from tests.support.parity import PROMPT
-from tests.support.serving import ENDLESS, exactly
+from tests.support.serving import ENDLESS, exactly, wait_until
 from tests.support.tiny import peft_greedy
 
 EITHER = pytest.mark.parametrize("stored", [False, True], ids=["memory", "store"])
@@ -113,3 +117,21 @@ def test_max_requests_refuses_that_tenant_alone(start):
         acme.as_tenant("beta")
     with pytest.raises(PermissionDeniedError):
         acme.as_tenant("")
+
+
+def test_one_tenants_stalled_uploads_leave_places_for_the_others(start, adapter_folders, monkeypatch):
+    def stall():
+        yield upload_header(adapter_folders[0], 1000)
+        over.wait(60)
+
+    monkeypatch.setattr(context, "MAX_CONCURRENT_UPLOADS", 4)
+    server, over = start(), threading.Event()
+    key = [("authorization", "Bearer acme-admin")]
+    calls = [server.stub.UploadAdapter.future(stall(), metadata=key) for _ in range(4)]
+    try:
+        wait_until(lambda: server.context.uploads + sum(call.done() for call in calls) == 4)
+        with pytest.raises(ResourceExhaustedError, match=r"^this tenant\D*$"):
+            server.acme.upload_adapter(adapter_folders[0])
+        assert server.beta.upload_adapter(adapter_folders[0]).max_rank == 8
+    finally:
+        over.set()
