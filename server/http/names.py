@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from lora_cache.engine import handle_of
 from lora_cache.messages import Adapter
-from lora_cache.validation import parse_task_id
+from lora_cache.validation import check_integer, parse_task_id
 from server.context import ServerContext
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ async def find_task_id(engine: "Engine", id_or_name: str, *, latest: bool = Fals
     if task_id is None and (latest or (task_id := handle_of(engine).known_task_id(id_or_name)) is None):
         # This asks the engine's thread, which alone can say when and why a missing adapter left.
         return await asyncio.to_thread(handle_of(engine).task_id_of, id_or_name[:_LONGER_THAN_ANY_NAME])
-    return task_id
+    return check_integer("lora_task_id", task_id)  # A larger number could be the key of another tenant's adapter.
 
 
 async def find_adapter(context: ServerContext, id_or_name: str) -> Adapter:

@@ -1,14 +1,16 @@
 """Each tenant's names and task ids, the operator's shared adapters, and quotas."""
 
+import shutil
 import threading
 
 import pytest
 
 from lora_cache import NotFoundError, PermissionDeniedError, ResourceExhaustedError, Tier
+from lora_cache.owners import adapter_key
 from server import context
 from tests.end_to_end.operations.test_limits import upload_header
 from tests.end_to_end.tenants.conftest import ADAPTER_BYTES, tenants_text
-from tests.server.http.clients import openai_client
+from tests.server.http.clients import openai_client, web_client
 from tests.support.parity import PROMPT
 from tests.support.serving import ENDLESS, exactly, wait_until
 from tests.support.tiny import peft_greedy
@@ -135,3 +137,13 @@ def test_one_tenants_stalled_uploads_leave_places_for_the_others(start, adapter_
         assert server.beta.upload_adapter(adapter_folders[0]).max_rank == 8
     finally:
         over.set()
+
+
+def test_a_number_that_spells_another_tenants_key_never_reaches_its_lane(start, adapter_folders, tmp_path):
+    folder, server = shutil.copytree(adapter_folders[0], tmp_path / "own"), start()
+    (folder / "chat_template.jinja").write_text("Q {{ messages[0].content }}")
+    server.acme.upload_adapter(folder, lora_task_id=7)
+    server.context.template_lanes.start = lambda lane, call: 1 / 0  # Any use of a lane is now a 500.
+    with web_client(server, "beta") as web:
+        for path, field in (("/v1/completions", "prompt"), ("/classify", "input")):
+            assert web.post(path, json={"model": f"{adapter_key('acme', 7):d}", field: "Hi"}).status_code == 400
