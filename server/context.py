@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
 from lora_cache.engine import handle_of
 from lora_cache.errors import ResourceExhaustedError, UnavailableError
 from lora_cache.messages import Adapter
+from lora_cache.models.sandbox import MAX_WORKERS
 from server.access import Access
 from server.caller import current_request_id, current_tenant
 from server.lanes import Lanes
@@ -59,10 +60,10 @@ class ServerContext:
         self._uploads_by_tenant: Counter[str] = Counter()
         self.bodies = BodyBudget()
         self._codec_thread = ThreadPoolExecutor(1, "lora-cache-codec")
-        self._upload_threads = ThreadPoolExecutor(_UPLOAD_THREADS, "lora-cache-upload")
+        self._upload_lanes = Lanes(_UPLOAD_THREADS, "lora-cache-upload")
         self._adapter_thread = ThreadPoolExecutor(1, "lora-cache-adapters")
         self._tokenizer_thread = ThreadPoolExecutor(1, "lora-cache-tokenizer")
-        self.template_lanes = Lanes()
+        self.template_lanes = Lanes(MAX_WORKERS, "lora-cache-templates")
 
     @property
     def engine(self) -> "Engine":
@@ -143,18 +144,22 @@ class ServerContext:
     async def receive_upload(self, header: UploadHeader, chunks: AsyncIterator[bytes]) -> Adapter:
         """Uploads a safetensors file as it arrives."""
         with self._upload_slot():
-            return await receive_upload(self.engine, header, chunks, self._upload_threads)
+            return await receive_upload(self.engine, header, chunks, self._start_upload)
 
     async def run_upload(self, upload: Callable[[], T]) -> T:
         """Runs, in a thread, a function that calls `engine.upload_adapter` with weights that are already here."""
         with self._upload_slot():
-            return await asyncio.get_running_loop().run_in_executor(self._upload_threads, upload)
+            return await (await self._start_upload(upload))
+
+    async def _start_upload(self, upload: Callable[[], T]) -> "asyncio.Future[T]":
+        """Starts an upload's check. A tenant's take turns, so that slow ones leave a thread for everyone else."""
+        return await self._upload_lanes.start(current_tenant.get("") or object(), upload)
 
     def close(self) -> None:
         """Stops the threads, once the work that they have been handed is done."""
         self._adapter_thread.shutdown()
         self._codec_thread.shutdown()
-        self._upload_threads.shutdown()
+        self._upload_lanes.close()
         self._tokenizer_thread.shutdown()
         self.template_lanes.close()
 

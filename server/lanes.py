@@ -1,4 +1,4 @@
-"""Keeps slow chat templates from holding up anyone but their own adapters' requests."""
+"""Keeps one party's slow work, such as a chat template or an upload's check, from holding up anyone else's."""
 
 import asyncio
 import weakref
@@ -6,16 +6,14 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from lora_cache.models.sandbox import MAX_WORKERS
-
 T = TypeVar("T")
 
 
 class Lanes:
     """Runs calls in threads of their own, one at a time for each lane. A call that waits holds no thread."""
 
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(MAX_WORKERS, "lora-cache-templates")
+    def __init__(self, threads: int, name: str) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
         self._turns: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def start(self, lane: Hashable, call: Callable[[], T]) -> "asyncio.Future[T]":

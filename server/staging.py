@@ -5,8 +5,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -52,7 +51,10 @@ async def stall_limit() -> AsyncIterator[Callable[[], None]]:
 
 
 async def receive_upload(
-    engine: "Engine", header: UploadHeader, chunks: AsyncIterator[bytes], threads: Executor
+    engine: "Engine",
+    header: UploadHeader,
+    chunks: AsyncIterator[bytes],
+    start_in_thread: Callable[[Callable[[], Adapter]], Awaitable["asyncio.Future[Adapter]"]],
 ) -> Adapter:
     """Stages and installs an upload. It holds about two chunks in memory, and never leaves a file behind."""
     try:
@@ -62,11 +64,11 @@ async def receive_upload(
     try:
         async with stall_limit() as on_progress:
             await _copy(chunks, header, staged, on_progress)
+        installing = await start_in_thread(lambda: _install(engine, header, staged))
     except BaseException:
         await asyncio.shield(asyncio.to_thread(_discard, staged))
         raise
     # From here on the thread owns the file. A caller who leaves must not have it removed while the engine reads it.
-    installing = asyncio.get_running_loop().run_in_executor(threads, _install, engine, header, staged)
     try:
         return await asyncio.shield(installing)
     except asyncio.CancelledError:
