@@ -14,12 +14,18 @@ _LONGEST_TIMEOUT_SECONDS = 1e9  # gRPC's deadlines overflow not far above this
 
 @dataclass(frozen=True)
 class Chat:
-    """Chat messages, with options for the chat template. Without options, the list of messages is a prompt too."""
+    """Chat messages, with tools and options for the chat template. The bare list of messages is a prompt too.
 
-    messages: Sequence[Mapping[str, str]]
+    The messages, `tools` and `tool_choice` have the shapes that they have in OpenAI's chat completions.
+    """
+
+    messages: Sequence[Mapping[str, Any]]
     add_generation_prompt: bool | None = None  # None opens the assistant's turn unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # more variables for the template
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         if self.add_generation_prompt and self.continue_final_message:
@@ -36,7 +42,7 @@ class Chat:
 
 
 # Text, token ids, or chat messages with a "role" and a "content".
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Chat
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 
 
 class Tier(StrEnum):
@@ -48,6 +54,30 @@ class Tier(StrEnum):
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFormat:
+    """What an answer must look like. Exactly one field is set."""
+
+    json_schema: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
+    choice: Sequence[str] | None = None  # the answer is one of these
+    regex: str | None = None  # it matches the whole answer
+    grammar: str | None = None  # in Lark or GBNF
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in vars(self).values()) != 1:
+            raise InvalidArgumentError("an output format needs exactly one of json_schema, choice, regex and grammar")
+        if self.choice is not None and (isinstance(self.choice, str) or not isinstance(self.choice, Sequence)):
+            raise InvalidArgumentError(f"choice must be a list of strings, not {self.choice!r:.80}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +101,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     prompt_logprobs: bool = False  # report the log-probability of each prompt token but the first
     prompt_only: bool = False  # read the prompt, and generate nothing
+    output_format: OutputFormat | None = None
 
     def __post_init__(self) -> None:
         if self.prompt_logprobs not in (True, False, None):  # vLLM's field of this name is a count
@@ -119,6 +150,18 @@ class Completion:
     # Each has an entry for every prompt token but the first. In a stream they come whole, in the first piece.
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    # A chat's thinking and its calls are left out of `text`. In a stream each call comes whole, as soon as it ends.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def message(self) -> dict[str, Any]:
+        """Returns a whole answer as the assistant's message, to be added to the chat."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        others = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in others.items() if value}
 
 
 @dataclass(frozen=True, kw_only=True)

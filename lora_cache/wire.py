@@ -20,11 +20,13 @@ from lora_cache.messages import (
     Eviction,
     FinishReason,
     ModelStats,
+    OutputFormat,
     Prompt,
     Sampling,
     TenantUsage,
     Tier,
     TierStats,
+    ToolCall,
     Usage,
 )
 from lora_cache.v1 import lora_cache_pb2 as pb
@@ -49,7 +51,7 @@ def encoding(argument: str) -> Iterator[None]:
     """Turns protobuf's refusal of a value, such as a negative count, into an error that names the argument."""
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgumentError(f"{argument} is not valid: {error}") from None
 
 
@@ -93,7 +95,8 @@ def encode_request(
             raise InvalidArgumentError(f"sampling must be a Sampling, not a {type(sampling).__name__}")
         for name, value in vars(sampling).items():
             with encoding(name):
-                request.sampling.MergeFrom(pb.Sampling(**{name: value}))
+                encoded = _encode_output_format(value) if name == "output_format" else value
+                request.sampling.MergeFrom(pb.Sampling(**{name: encoded}))
     check_message_size(request.ByteSize())
     return request
 
@@ -120,16 +123,40 @@ def _encode_prompt(prompt: Any) -> pb.GenerateRequest:
             request.chat.add_generation_prompt = bool(prompt.add_generation_prompt)
         request.chat.continue_final_message = bool(prompt.continue_final_message)
         request.chat.chat_template_kwargs = json.dumps(dict(prompt.chat_template_kwargs))
+        request.chat.tools.extend(map(json.dumps, prompt.tools or ()))
+        request.chat.tool_choice = _as_json_text(prompt.tool_choice)
+        request.chat.parallel_tool_calls = bool(prompt.parallel_tool_calls)
         return request
     if isinstance(prompt, bytes | bytearray | Mapping):
         raise TypeError(f"give text, a list of token ids or a list of chat messages, not {type(prompt).__name__}")
     items = list(prompt)
     if not any(isinstance(item, Mapping) for item in items):
         return pb.GenerateRequest(token_ids=pb.TokenIds(ids=items))
-    for item in items:
-        if not isinstance(item, Mapping) or set(item) != {"role", "content"} or None in item.values():
-            raise ValueError('each chat message has a "role" and a "content", and nothing else')
-    return pb.GenerateRequest(chat=pb.Chat(messages=[pb.Chat.Message(**item) for item in items]))
+    return pb.GenerateRequest(chat=pb.Chat(messages=map(_encode_message, items)))
+
+
+def _encode_message(message: object) -> pb.Chat.Message:
+    if not isinstance(message, Mapping) or "role" not in message or not message.keys() & {"content", "tool_calls"}:
+        raise ValueError('each chat message needs a "role" and a "content"')
+    plain: dict[str, Any] = {name: message[name] for name in ("role", "content") if isinstance(message.get(name), str)}
+    others = {name: value for name, value in message.items() if name not in plain}
+    return pb.Chat.Message(**plain, other_members=json.dumps(others) if others else "")
+
+
+def _encode_output_format(output_format: object) -> pb.OutputFormat | None:
+    if output_format is None:
+        return None
+    if not isinstance(output_format, OutputFormat):
+        raise TypeError(f"it must be an OutputFormat, not a {type(output_format).__name__}")
+    if output_format.choice is not None:
+        return pb.OutputFormat(choice=pb.OutputFormat.Choice(options=output_format.choice))
+    if output_format.json_schema is not None:
+        return pb.OutputFormat(json_schema=_as_json_text(output_format.json_schema))
+    return pb.OutputFormat(regex=output_format.regex, grammar=output_format.grammar)
+
+
+def _as_json_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def decode_prompt(request: pb.GenerateRequest | pb.ClassifyRequest) -> Prompt:
@@ -144,16 +171,40 @@ def decode_prompt(request: pb.GenerateRequest | pb.ClassifyRequest) -> Prompt:
 
 
 def _decode_chat(chat: pb.Chat) -> Chat:
-    try:
-        variables = json.loads(chat.chat_template_kwargs or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"chat_template_kwargs is not valid JSON: {error}") from None
+    choice = chat.tool_choice or "auto"
     return Chat(
-        [{"role": message.role, "content": message.content} for message in chat.messages],
+        [_decode_message(message) for message in chat.messages],
         chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
         chat.continue_final_message,
-        variables,
+        _decode_json("chat_template_kwargs", chat.chat_template_kwargs or "{}"),
+        tools=[_decode_json("a tool", tool) for tool in chat.tools],
+        tool_choice=_decode_json("tool_choice", choice) if choice.lstrip().startswith("{") else choice,
+        parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
     )
+
+
+def _decode_message(message: pb.Chat.Message) -> dict[str, Any]:
+    decoded: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.tool_calls:
+        calls = [_decode(ToolCall, call) for call in message.tool_calls]
+        decoded["tool_calls"] = Completion(tool_calls=calls).message()["tool_calls"]
+    if message.tool_call_id:
+        decoded["tool_call_id"] = message.tool_call_id
+    if not isinstance(others := _decode_json("other_members", message.other_members or "{}"), dict):
+        raise InvalidArgumentError("other_members must be a JSON object")
+    return decoded | others
+
+
+def _decode_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{name} is not valid JSON: {error}") from None
+
+
+def _decode_output_format(message: pb.OutputFormat) -> OutputFormat:
+    given = {field.name: value for field, value in message.ListFields()}
+    return OutputFormat(choice=list(message.choice.options)) if "choice" in given else OutputFormat(**given)
 
 
 def decode_sampling(message: pb.Sampling) -> Sampling:
@@ -164,6 +215,7 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
         stop=tuple(message.stop),
         stop_token_ids=tuple(message.stop_token_ids),
         logit_bias=dict(message.logit_bias),
+        output_format=_decode_output_format(message.output_format) if message.HasField("output_format") else None,
     )
 
 
@@ -180,6 +232,10 @@ def encode_completion(completion: Completion) -> pb.GenerateResponse:
         response.prompt_logprobs.extend(completion.prompt_logprobs)
     for likeliest in completion.prompt_top_logprobs:
         response.prompt_top_logprobs.add(token_ids=list(likeliest), logprobs=list(likeliest.values()))
+    if completion.reasoning:
+        response.reasoning = completion.reasoning
+    for call in completion.tool_calls:
+        response.tool_calls.add(**vars(call))
     if completion.finish_reason:
         response.finish_reason = _REASONS[completion.finish_reason]
     if usage := completion.usage:
@@ -199,6 +255,8 @@ def decode_completion(response: pb.GenerateResponse) -> Completion:
         adapter_digest=response.adapter_digest,
         prompt_logprobs=response.prompt_logprobs[:],
         prompt_top_logprobs=_decode_likeliest(response.prompt_top_logprobs[:]),
+        reasoning=response.reasoning,
+        tool_calls=[_decode(ToolCall, call) for call in response.tool_calls[:]],
     )
 
 
