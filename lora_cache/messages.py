@@ -88,6 +88,7 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 0.0
     top_k: int = 0
+    min_p: float = 0.0  # drop the tokens that are less likely than this times the likeliest
     repetition_penalty: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -99,6 +100,7 @@ class Sampling:
     logprobs: bool = False
     top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] = ()  # if there are any, no other token is chosen
     prompt_logprobs: bool = False  # report the log-probability of each prompt token but the first
     prompt_only: bool = False  # read the prompt, and generate nothing
     output_format: OutputFormat | None = None
@@ -111,7 +113,8 @@ class Sampling:
             )
         if isinstance(self.stop, str):  # one stop, not a stop for each of its characters
             object.__setattr__(self, "stop", (self.stop,))
-        for name, kind in (("stop", tuple), ("stop_token_ids", tuple), ("logit_bias", dict)):
+        kinds = {"stop": tuple, "stop_token_ids": tuple, "allowed_token_ids": tuple, "logit_bias": dict}
+        for name, kind in kinds.items():
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, kind(() if value is None else value))

@@ -1,7 +1,7 @@
 """Checks what callers send. The checks run in the caller's thread, before the engine sees the request."""
 
 import unicodedata
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -19,6 +19,7 @@ _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}\N{MONGOLIAN VOWEL SEP
 _REAL_RANGES = {
     "temperature": (0, 1e6),
     "top_p": (0, 1),
+    "min_p": (0, 1),
     "repetition_penalty": (0, 100),
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
@@ -50,8 +51,9 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
         raise InvalidArgumentError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({sampling.max_tokens})")
     if sampling.prompt_only and (sampling.max_tokens or sampling.min_tokens):
         raise InvalidArgumentError("prompt_only generates nothing, so it cannot go with max_tokens or min_tokens")
-    check_sampling_sizes(sampling.stop, sampling.stop_token_ids, sampling.logit_bias, vocab_size)
+    _check_sizes(sampling, vocab_size)
     stop_token_ids = check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    allowed = check_token_ids("allowed_token_ids", sampling.allowed_token_ids, vocab_size)
     biased_ids = check_token_ids("logit_bias", list(sampling.logit_bias), vocab_size)
     biases = [_check_real("a logit_bias", bias, -100, 100) for bias in sampling.logit_bias.values()]
     for stop in sampling.stop:
@@ -60,14 +62,18 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
                 f"a stop string must have 1 to {MAX_STOP_STRING_CHARACTERS:,} characters, not {len(stop):,}"
             )
     logit_bias = dict(zip(biased_ids, biases, strict=True))
-    return replace(sampling, **numbers, stop_token_ids=stop_token_ids, logit_bias=logit_bias)
+    return replace(sampling, **numbers, stop_token_ids=stop_token_ids, allowed_token_ids=allowed, logit_bias=logit_bias)
 
 
-def check_sampling_sizes(stop: Sized, stop_token_ids: Sized, logit_bias: Sized, vocab_size: int) -> None:
+def _check_sizes(sampling: Sampling, vocab_size: int) -> None:
     """Checks the lengths of the parameters that are lists, so that a huge one is refused before its items are read."""
-    if len(stop) > MAX_STOP_STRINGS:
-        raise InvalidArgumentError(f"there are {len(stop):,} stop strings; the limit is {MAX_STOP_STRINGS}")
-    for name, items in (("stop_token_ids", stop_token_ids), ("logit_bias entries", logit_bias)):
+    if len(sampling.stop) > MAX_STOP_STRINGS:
+        raise InvalidArgumentError(f"there are {len(sampling.stop):,} stop strings; the limit is {MAX_STOP_STRINGS}")
+    for name, items in (
+        ("stop_token_ids", sampling.stop_token_ids),
+        ("allowed_token_ids", sampling.allowed_token_ids),
+        ("logit_bias entries", sampling.logit_bias),
+    ):
         if len(items) > vocab_size:
             raise InvalidArgumentError(f"there are more {name} than the model's {vocab_size:,} tokens")
 

@@ -214,6 +214,7 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
         seed=message.seed if message.HasField("seed") else None,
         stop=tuple(message.stop),
         stop_token_ids=tuple(message.stop_token_ids),
+        allowed_token_ids=tuple(message.allowed_token_ids),
         logit_bias=dict(message.logit_bias),
         output_format=_decode_output_format(message.output_format) if message.HasField("output_format") else None,
     )

@@ -104,8 +104,8 @@ class RequestSizes(NamedTuple):
 
     @property
     def message_bytes(self) -> int:
-        """The size of a gRPC message with the longest chat, and with a bias and a stop id for every token."""
-        return max(8 * MIB, 48 * self.max_model_len + 24 * self.vocab_size + MIB)
+        """The size of a gRPC message with the longest chat, and with every token biased, allowed and a stop."""
+        return max(8 * MIB, 48 * self.max_model_len + 28 * self.vocab_size + MIB)
 
     def describe(self) -> str:
         return (

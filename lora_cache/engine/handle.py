@@ -141,6 +141,8 @@ class EngineHandle:
         ending_ids = frozenset(token_id for token_id in (*eos_ids, *sampling.stop_token_ids) if token_id < vocab_size)
         if sampling.min_tokens and len(ending_ids) == vocab_size:
             raise InvalidArgumentError("every token is a stop token, so min_tokens cannot be met")
+        if sampling.min_tokens and sampling.allowed_token_ids and ending_ids.issuperset(sampling.allowed_token_ids):
+            raise InvalidArgumentError("every token in allowed_token_ids is a stop token, so min_tokens cannot be met")
         request_id, limits = next(self._request_ids), self._admin.settings()
         key = None if task_id is None else self._admin.key(task_id)
         generation = Generation(request_id, served, prompt_ids, cancel=lambda: self._loop.cancel(request_id))

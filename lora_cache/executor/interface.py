@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kv.transfers import Copy, Transfers
 from lora_cache.errors import LoraCacheError
-from lora_cache.sampling.state import SamplingState
+from lora_cache.sampling.state import NO_MASKS, Masks, SamplingState
 from lora_cache.step.plan import StepPlan
 from lora_cache.step.result import StepResult
 
@@ -15,11 +15,14 @@ from lora_cache.step.result import StepResult
 class Step(Protocol):
     """A step that has been launched."""
 
-    def sample(self, states: Mapping[int, SamplingState]) -> None:
+    def sample(self, states: Mapping[int, SamplingState], masks: Masks = NO_MASKS) -> None:
         """Queues the choice of tokens behind the forward pass. `states` lacks the requests that have ended.
 
         This is apart from the launch because penalties depend on the last step's tokens, which the host learns only
         while this step's forward pass runs.
+
+        A span that samples several rows ends in drafts, one fewer than its rows. Each row is drawn as it would be had
+        the drafts before it been sampled, and the result keeps the choices up to the first that differs from its draft.
         """
 
     def result(self) -> StepResult:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lora_cache.messages import Sampling
 from lora_cache.sampling.labels import LabelLogits, PooledRow
-from lora_cache.sampling.state import RowState, SamplingState
+from lora_cache.sampling.state import NO_MASKS, Masks, RowState, SamplingState
 from lora_cache.step.batch import Batch, build_batch, in_batch_order
-from lora_cache.step.plan import Output, StepPlan
+from lora_cache.step.plan import Output, Span, StepPlan
 from lora_cache.step.result import Choice, StepResult
 
 # This is for rows whose token nobody wants: a classifier's, and those of a request that has ended. A greedy choice
@@ -51,13 +51,21 @@ class LaunchedStep:
             row += span.output_rows
             self._last_rows[span.request_id] = row - 1
 
-    def sample(self, states: Mapping[int, SamplingState]) -> None:
+    def sample(self, states: Mapping[int, SamplingState], masks: Masks = NO_MASKS) -> None:
         rows: list[RowState] = []
         pooled: list[PooledRow] = []
         for span in self._spans:
             state = states.get(span.request_id, _GREEDY)
-            if span.output is Output.SAMPLE or state is _GREEDY:
+            if state is _GREEDY:
                 rows += [state] * span.output_rows
+            elif span.output is Output.SAMPLE:
+                mask = masks.get(span.request_id)
+                if mask is None and span.output_rows == 1:
+                    rows.append(state)
+                else:
+                    drafts = _drafts(span)
+                    for row in range(span.output_rows):
+                        rows.append(state.at(drafts[:row], None if mask is None else mask[row]))
             elif span.output is Output.POOL:
                 assert span.adapter is not None
                 pooled.append(PooledRow(span.request_id, len(rows), span.adapter.labels))
@@ -74,6 +82,8 @@ class LaunchedStep:
         choices, result, row = self._choices.wait(), StepResult(pooled=self._labels.wait() if self._labels else {}), 0
         for span in self._spans:
             own = choices[row : (row := row + span.output_rows)]
+            if span.output_rows > 1 and span.output is Output.SAMPLE:
+                own = _until_a_miss(own, _drafts(span))
             if None in own:
                 result.failed.add(span.request_id)
             elif span.output is Output.SAMPLE:
@@ -83,3 +93,16 @@ class LaunchedStep:
             elif span.request_id not in result.pooled:
                 result.failed.add(span.request_id)
         return result
+
+
+def _drafts(span: Span) -> list[int]:
+    """Returns the tokens of a sampled span that follow its first output row."""
+    return span.token_ids[len(span.token_ids) - span.output_rows + 1 :]
+
+
+def _until_a_miss(choices: list[Choice | None], drafts: list[int]) -> list[Choice | None]:
+    """Drops the choices after the first that differs from its draft, because they assumed that draft."""
+    for row, draft in enumerate(drafts):
+        if (choice := choices[row]) is None or choice.token_id != draft:
+            return choices[: row + 1]
+    return choices

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from lora_cache.device import Download, on_device, upload
-from lora_cache.sampling.state import Bias, KnownToken, RowState, SamplingState
+from lora_cache.sampling.state import Bias, KnownToken, RowState, SamplingState, allowed_by
 from lora_cache.step.limits import BatchLimits
 from lora_cache.step.result import Choice
 
@@ -127,11 +127,15 @@ def _adjust(logits: Tensor, states: Mapping[int, SamplingState]) -> bool:
         whole_row = upload(bias.values, logits.new_empty(len(bias.values)))
         for row in rows:
             logits[row, : len(whole_row)].add_(whole_row)
-    return any(tables) or bool(rows_of_large_biases)
+    masks = {row: state.mask for row, state in states.items() if state.mask is not None}
+    for row, mask in masks.items():
+        banned = ~allowed_by(mask, logits.shape[1])
+        logits[row].masked_fill_(upload(banned, logits.new_empty(len(banned), dtype=torch.bool)), -torch.inf)
+    return any(tables) or bool(rows_of_large_biases or masks)
 
 
 def _draws(states: Mapping[int, SamplingState], vocab_size: int) -> list[tuple[float, ...]]:
-    """(row, temperature, top-k, top-p, uniform number, logits to sort), so that rows which sort little go together."""
+    """(row, temperature, top-k, top-p, min-p, uniform number, logits to sort), in order of the last."""
     draws = []
     for row, state in states.items():
         sampling = state.sampling
@@ -139,12 +143,13 @@ def _draws(states: Mapping[int, SamplingState], vocab_size: int) -> list[tuple[f
             top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
             top_p = sampling.top_p if 0 < sampling.top_p < 1 else 0
             temperature = max(sampling.temperature, torch.finfo(torch.float32).tiny)
-            draws.append((row, temperature, top_k, top_p, state.draw(), top_k or (vocab_size if top_p else 0)))
+            candidates = top_k or (vocab_size if top_p else 0)
+            draws.append((row, temperature, top_k, top_p, sampling.min_p, state.draw(), candidates))
     return sorted(draws, key=lambda draw: draw[-1])
 
 
 def _draw(
-    logits: Tensor, candidates: int, temperature: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
+    logits: Tensor, candidates: int, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, uniform: Tensor
 ) -> Tensor:
     """Temperature, then top-k, then top-p, each given as a column. Tokens that tie with the last one kept are kept."""
     weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.float()).exp_()
@@ -156,6 +161,7 @@ def _draw(
         mass = top_p * weights.sum(dim=1, keepdim=True, dtype=torch.float64)
         last = torch.searchsorted(heaviest.cumsum(dim=1, dtype=torch.float64), mass).clamp_(max=candidates - 1)
         weights.masked_fill_((weights < heaviest.gather(1, last)) & (top_p > 0), 0)
+    weights.masked_fill_(weights < min_p.float(), 0)
     cumulative = weights.cumsum(dim=1, dtype=torch.float64)
     # A row of NaN is refused later. Until then its index must stay in range: a device assertion ends the process.
     chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)

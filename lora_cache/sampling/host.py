@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_cache.sampling.state import KnownToken, RowState, SamplingState
+from lora_cache.sampling.state import KnownToken, RowState, SamplingState, allowed_by
 from lora_cache.step.result import Choice
 
 Row = NDArray[np.float32]
@@ -61,7 +61,7 @@ def _with_logprobs(token_id: int, logprobs: Row, alternatives: int) -> Choice:
 
 
 def _adjust(row: Row, state: SamplingState) -> bool:
-    """Applies penalties, biases and bans in place. Returns whether there were any."""
+    """Applies penalties, biases, bans and the mask in place. Returns whether there were any."""
     sampling, counts, banned = state.sampling, state.output_counts, state.banned_ids
     if state.repeats_penalised:
         ids, penalty = state.seen_ids, sampling.repetition_penalty
@@ -73,17 +73,21 @@ def _adjust(row: Row, state: SamplingState) -> bool:
         row[slice(len(bias.values)) if bias.token_ids is None else bias.token_ids] += bias.values
     if len(banned):
         row[banned] = -np.inf
-    return bool(state.repeats_penalised or counts or bias or len(banned))
+    if state.mask is not None:
+        np.putmask(row, ~allowed_by(state.mask, len(row)), -np.inf)
+    return bool(state.repeats_penalised or counts or bias or len(banned) or state.mask is not None)
 
 
 def _draw(row: Row, peak: np.float32, state: SamplingState) -> int:
-    """Temperature, then top-k, then top-p, as in transformers. Tokens that tie with the last one kept are kept."""
+    """Temperature, top-k, top-p and then min-p, as in transformers. Tokens that tie with the last one kept are kept."""
     sampling = state.sampling
     weights = np.exp((row - peak) / max(np.float32(sampling.temperature), np.finfo(np.float32).tiny))
     floor = np.partition(row, -sampling.top_k)[-sampling.top_k] if 0 < sampling.top_k < len(row) else -np.inf
     ids = np.flatnonzero(row >= floor)
     if 0 < sampling.top_p < 1:
         ids = ids[weights[ids] >= _nucleus_floor(weights[ids], sampling.top_p)]
+    if sampling.min_p:
+        ids = ids[weights[ids] >= np.float32(sampling.min_p)]
     cumulative = weights[ids].cumsum(dtype=np.float64)
     return int(ids[cumulative.searchsorted(state.draw() * cumulative[-1], side="right")])
 

@@ -23,6 +23,8 @@ def random_states(count, seed):
             temperature=rng.choice([0, 1e-60, 0.4, 1, 2]),
             top_k=rng.choice([0, 0, 1, 7, VOCABULARY, 10**9]),
             top_p=rng.choice([0, 0, 1e-9, 0.51, 0.93, 1]),
+            min_p=rng.choice([0, 0, 0.05, 1]),
+            allowed_token_ids=rng.choice([(), (), (), range(20, 200)]),
             repetition_penalty=rng.choice([0, 0, 0.7, 1.8]),
             presence_penalty=rng.choice([0, 0, -1.5, 2]),
             frequency_penalty=rng.choice([0, 0, 0.9]),

@@ -1,8 +1,15 @@
 """The host sampler against transformers' logits processors."""
 
+import numpy as np
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from lora_cache import Sampling
 from lora_cache.sampling.device import DeviceChoices
@@ -21,7 +28,8 @@ def choose(state, logits=LOGITS):
     "temperature, top_k, top_p, penalty",
     [(1, 0, 0, 0), (0.5, 40, 0, 0), (1.3, 0, 0.9, 0), (0.8, 50, 0.7, 1.4), (1, 0, 1e-9, 0), (2, 9999, 1, 0.8)],
 )
-def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, penalty):
+@pytest.mark.parametrize("min_p", [0, 0.1])
+def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p, penalty):
     prompt = RANKED[:3] + RANKED[-2:]
     scores = LOGITS
     for setting, processor in [
@@ -29,10 +37,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
         (float(temperature), TemperatureLogitsWarper),
         (top_k, TopKLogitsWarper),
         (top_p, TopPLogitsWarper),
+        (min_p, MinPLogitsWarper),
     ]:
         scores = processor(setting)(torch.tensor([prompt]), scores) if setting else scores
     cumulative = scores[0].double().softmax(-1).cumsum(-1)
-    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty)
     state = SamplingState(sampling, prompt, ())
     for uniform in [index / 97 for index in range(1, 97)]:
         state.draw = lambda uniform=uniform: uniform
@@ -81,3 +90,35 @@ def test_a_penalty_that_overflows_fails_its_own_row(sample, temperature, logit, 
     first, second = sample(torch.full((2, 2), logit), states).wait()
     assert first is None
     assert second.token_id in (0, 1)
+
+
+@pytest.mark.parametrize("sample", [HostChoices, DeviceChoices])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_only_what_the_mask_and_the_request_both_allow_is_chosen(sample, temperature):
+    def chosen(mask, **settings):
+        states = [SamplingState(Sampling(temperature=temperature, seed=seed, **settings), (), ()) for seed in range(20)]
+        logits = torch.zeros(20, 70).index_fill_(1, torch.tensor([0, 69]), 9)
+        return {each and each.token_id for each in sample(logits, [state.at((), mask) for state in states]).wait()}
+
+    narrow, wide = np.array([-(2**31), 0b10], np.int32), np.array([0, 0b100, 1 << 6, -1], np.int32)
+    assert chosen(narrow) == ({31, 33} if temperature else {31})
+    assert chosen(wide) == {34}
+    assert chosen(None, allowed_token_ids=[5, 64]) == ({5, 64} if temperature else {5})
+    assert chosen(narrow, allowed_token_ids=[0, 33, 69]) == {33}
+    assert chosen(wide, allowed_token_ids=[0]) == {None}
+
+
+@pytest.mark.parametrize("sample", [HostChoices, DeviceChoices])
+def test_a_row_after_drafts_is_drawn_as_its_own_position(sample):
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.7}
+    sampling, logits = Sampling(temperature=0.7, min_tokens=5, seed=3, **penalties), LOGITS[:, RANKED[:6]]
+    alone, drafting, expected = SamplingState(sampling, [1], [0]), SamplingState(sampling, [1], [0]), []
+    for _ in range(16):
+        expected.append(choose(alone, logits).token_id)
+        alone.record(expected[-1])
+    assert expected.index(0) >= 5
+    for first in range(0, 12, 3):  # Each step looks five positions ahead, and keeps three.
+        rows = [drafting.at(expected[first : first + ahead], None) for ahead in range(5)]
+        assert [each.token_id for each in sample(logits.repeat(5, 1), rows).wait()] == expected[first : first + 5]
+        for token_id in expected[first : first + 3]:
+            drafting.record(token_id)

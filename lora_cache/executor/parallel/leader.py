@@ -19,7 +19,7 @@ from lora_cache.executor.tiers import views_of
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.sampling.state import SamplingState
+from lora_cache.sampling.state import NO_MASKS, Masks, SamplingState
 from lora_cache.step.batch import Batch
 from lora_cache.step.plan import StepPlan
 from lora_cache.step.result import StepResult
@@ -86,9 +86,9 @@ class _EveryRanksStep:
     workers: Workers
     group: Group
 
-    def sample(self, states: Mapping[int, SamplingState]) -> None:
+    def sample(self, states: Mapping[int, SamplingState], masks: Masks = NO_MASKS) -> None:
         with self.workers.explaining():
-            self.own.sample(states)
+            self.own.sample(states, masks)
 
     def result(self) -> StepResult:
         with self.workers.explaining():

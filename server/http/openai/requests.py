@@ -23,6 +23,7 @@ class SamplingParameters(Parameters):
     """The parameters that go to the field of the same name in `Sampling`. The defaults are OpenAI's."""
 
     top_p: float = 1
+    min_p: float = 0
     top_k: Annotated[Integer, between(-1, _MAX_TOKENS)] = 0
     seed: Annotated[Integer, between(-(2**63), 2**64 - 1)] | None = None
     min_tokens: TokenCount = 0
@@ -32,6 +33,7 @@ class SamplingParameters(Parameters):
     frequency_penalty: float = 0
     stop: StringOrArray[Any] = ""
     stop_token_ids: list[Any] = Field(default_factory=list)
+    allowed_token_ids: list[Any] = Field(default_factory=list)
     ignore_eos: bool = False
     logit_bias: dict[str, Any] = Field(default_factory=dict)
 
@@ -79,12 +81,10 @@ class GenerationRequest(SamplingParameters):
 
     def neutral_values(self) -> NeutralValues:
         return {
-            "allowed_token_ids": ([],),
             "bad_words": ([],),
             "best_of": (self.n, 1),
             "include_stop_str_in_output": (False,),
             "length_penalty": (1,),
-            "min_p": (0,),
             "priority": (0,),
             "response_format": ({"type": "text"},),
             "skip_special_tokens": (True,),

@@ -216,7 +216,7 @@ def test_nulls_and_defaults_of_what_is_not_supported_are_fine(api):
         (complete, {"max_tokens": 0, "min_tokens": 1}, "min_tokens"),
         (complete, {"best_of": 3}, "best_of"),
         (complete, {"suffix": "x"}, "suffix"),
-        (complete, {"min_p": 0.1}, "min_p"),
+        (complete, {"length_penalty": 2}, "length_penalty"),
         (complete, {"temprature": 0}, "temprature"),
         (complete, {"messages": CHAT}, "messages"),
         (complete, {"stream_options": {"more": True}}, "stream_options.more"),

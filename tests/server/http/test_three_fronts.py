@@ -42,3 +42,15 @@ def test_the_same_tokens_whole_or_streamed(api, server, base, task_id, sampling)
         assert ids_of(triton.infer("tensorrt_llm", tensors(**inputs))) == expected
         results = streamed(triton, "tensorrt_llm", tensors(**inputs, streaming=True))
     assert [each for result in results for each in ids_of(result)] == expected
+
+
+def test_min_p_and_allowed_tokens_over_grpc_and_http(api, server, base):
+    def answer(**sampling):
+        token_ids = server.client.generate(PROMPT_IDS, sampling=exactly(TOKENS, seed=1, **sampling)).token_ids
+        extra = sampling | {"ignore_eos": True, "return_token_ids": True}
+        reply = api.completions.create(model=base, prompt=PROMPT_IDS, max_tokens=TOKENS, seed=1, extra_body=extra)
+        assert reply.choices[0].token_ids == token_ids
+        return token_ids
+
+    assert answer(temperature=2, min_p=1) == answer(temperature=0) != answer(temperature=2)
+    assert set(answer(temperature=100, allowed_token_ids=[70, 90])) == {70, 90}

@@ -119,7 +119,7 @@ class MachineStep:
             if span.output_rows:
                 self._rows.append((span, states[-span.output_rows :]))
 
-    def sample(self, sampling_states):
+    def sample(self, sampling_states, masks=None):
         self.outputs = outputs = StepResult()
         for span, states in self._rows:
             request_id, sampling_state = span.request_id, sampling_states.get(span.request_id)
