@@ -1,13 +1,9 @@
-"""The cache's statistics, and what has limited throughput over the last few seconds."""
+"""Works out what has limited throughput over the last few seconds."""
 
 from collections import Counter, deque
-from dataclasses import replace
 from enum import Enum, auto
 
-from kv.ledger import Ledger, Tally
-from kv.pool import Pool
-from lora_cache.messages import Bottleneck, EntryStats, ModelStats, TierStats
-from lora_cache.scheduler.lanes import Lane
+from lora_cache.messages import Bottleneck
 from lora_cache.step.limits import BatchLimits
 
 WINDOW_SECONDS = 3.0
@@ -69,7 +65,8 @@ _VERDICTS = {
     StepBottleneck.FEW_REQUESTS: (
         Bottleneck.LOW_CONCURRENCY,
         "Low concurrency: too few requests ran to fill a batch, and none waited, {share}. "
-        "More cache would not help; send more requests at once.",
+        "More cache would not help; send more requests at once. To answer each one sooner, try --speculate and "
+        "--quantize.",
     ),
 }
 
@@ -77,17 +74,33 @@ _VERDICTS = {
 class Diagnosis:
     """Weighs each step's limit by how long the step took."""
 
-    def __init__(self, limits: BatchLimits) -> None:
+    def __init__(self, limits: BatchLimits, busy_rows: int) -> None:
+        self.bottleneck: StepBottleneck | None = None  # of the step under way
+        self._step_began = 0.0
         self._limits = limits
+        self._busy_rows = max(2, min(busy_rows, -(-limits.max_batch_size // 2)))
         self._buckets: deque[tuple[float, dict[StepBottleneck, float]]] = deque(
             maxlen=int(WINDOW_SECONDS / _BUCKET_SECONDS) + 1
         )
 
-    def record(self, limit: StepBottleneck, started: float, ended: float) -> None:
-        if not self._buckets or ended - self._buckets[-1][0] >= _BUCKET_SECONDS:
-            self._buckets.append((ended, {}))
-        seconds = self._buckets[-1][1]
-        seconds[limit] = seconds.get(limit, 0.0) + max(ended - started, SHORTEST_STEP_SECONDS)
+    def of_batch(self, tokens: int, output_rows: int, *, ready: int, running: int, on_disk: int) -> StepBottleneck:
+        """Returns what limited a step that kept nobody waiting for room, from its size and the counts of requests."""
+        if tokens == self._limits.max_batch_tokens:
+            return StepBottleneck.BATCH_TOKENS
+        if on_disk > running:
+            return StepBottleneck.DISK
+        if 2 * ready <= running:
+            return StepBottleneck.COPIES
+        return StepBottleneck.BUSY if max(ready, output_rows) >= self._busy_rows else StepBottleneck.FEW_REQUESTS
+
+    def record(self, now: float) -> None:
+        """Charges the time since the last call to `bottleneck`, and clears that."""
+        if limit := self.bottleneck:
+            if not self._buckets or now - self._buckets[-1][0] >= _BUCKET_SECONDS:
+                self._buckets.append((now, {}))
+            seconds = self._buckets[-1][1]
+            seconds[limit] = seconds.get(limit, 0.0) + max(now - self._step_began, SHORTEST_STEP_SECONDS)
+        self.bottleneck, self._step_began = None, now
 
     def verdict(self, now: float, *, has_requests: bool, explicit_pin_bytes: int) -> tuple[Bottleneck, str]:
         seconds: Counter[StepBottleneck] = Counter()
@@ -105,33 +118,3 @@ class Diagnosis:
             unpin=f", or unpin adapters, which hold {explicit_pin_bytes} bytes of it" if explicit_pin_bytes else "",
             limits=self._limits,
         )
-
-
-def model_stats(fixed: ModelStats, lane: Lane, pool: Pool) -> ModelStats:
-    device, host, index = pool.device.ledger, pool.host.ledger, lane.model.index
-    return replace(
-        fixed,
-        running_requests=lane.running,
-        waiting_requests=lane.waiting,
-        device_adapter_bytes=device.adapters.bytes_by_model[index],
-        device_kv_bytes=device.blocks.bytes_by_model[index],
-        host_adapter_bytes=host.adapters.bytes_by_model[index],
-        host_kv_bytes=host.blocks.bytes_by_model[index],
-        step_seconds=lane.step_seconds,
-    )
-
-
-def tier_stats(ledger: Ledger, pinned_bytes: int) -> TierStats:
-    return TierStats(
-        capacity_bytes=ledger.capacity_bytes,
-        adapter_bytes=ledger.adapters.size_bytes,
-        kv_bytes=ledger.blocks.size_bytes,
-        free_bytes=ledger.free_bytes,
-        pinned_bytes=pinned_bytes,
-        adapters=_entry_stats(ledger.adapters),
-        kv_blocks=_entry_stats(ledger.blocks),
-    )
-
-
-def _entry_stats(tally: Tally) -> EntryStats:
-    return EntryStats(resident=tally.resident, hits=tally.hits, misses=tally.misses, evictions=tally.evictions)

@@ -10,16 +10,17 @@ from kv.transfers import Copy, Transfers
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
-from lora_cache.messages import CacheStats, ModelStats, Tier
-from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, StepBottleneck, model_stats, tier_stats
+from lora_cache.messages import CacheStats, ModelStats
+from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, StepBottleneck
 from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, DiskQueue
 from lora_cache.scheduler.fairness import Fairness, offers
 from lora_cache.scheduler.group import ChoiceTokens, Group
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.stats import count_adapter_lookup, count_prefix_lookup, model_stats, tier_stats
 from lora_cache.scheduler.tenant import NO_TENANT, Tenant
 from lora_cache.scheduler.victims import Claim, victim_of_growth
-from lora_cache.step.limits import BLOCK_TOKENS
+from lora_cache.step.limits import BLOCK_TOKENS, blocks_for
 from lora_cache.step.plan import Output, ScheduledModel, Span, StepPlan
 from lora_cache.step.result import StepResult
 
@@ -46,9 +47,7 @@ class Scheduler:
     ) -> None:
         self.waiting: list[Request] = []  # this list and the next are ordered from the oldest
         self.running: list[Request] = []
-        self.disk_queue = DiskQueue(
-            self._enqueue, catalog.pins
-        )  # requests wait here first while their adapter is on disk
+        self.disk_queue = DiskQueue(self._enqueue, catalog.pins)  # requests wait here first, for a disk read
         self.preemptions = 0
         self._pool = pool
         self._catalog = catalog
@@ -58,11 +57,8 @@ class Scheduler:
         self.fairness = Fairness(catalog.models, max_waiting)
         self._places = min(limits.max_batch_size, limits.max_batch_tokens)  # in each model's batch
         self._just_preempted: set[Request] = set()  # since this step's `prepare` began
-        self._busy_rows = max(2, min(busy_rows, -(-limits.max_batch_size // 2)))
         self._requests: dict[int, Request] = {}
-        self._diagnosis = Diagnosis(limits)
-        self._bottleneck: StepBottleneck | None = None  # of the step under way
-        self._step_began = 0.0
+        self._diagnosis = Diagnosis(limits, busy_rows)
 
     @property
     def idle(self) -> bool:
@@ -102,7 +98,7 @@ class Scheduler:
 
         # The last token sampled is never fed back, so it needs no KV.
         max_tokens = min(max_tokens, room_tokens - len(prompt_ids) + 1)
-        kv_bytes = _blocks_for(len(prompt_ids) + max_tokens - 1) * model.block_bytes
+        kv_bytes = blocks_for(len(prompt_ids) + max_tokens - 1) * model.block_bytes
         request = self._requests[request_id] = Request(
             request_id=request_id,
             model=model,
@@ -115,7 +111,7 @@ class Scheduler:
             next_output_position=0 if scores_prompt else len(prompt_ids) - 1,
             salt=salt,
             lease=self._catalog.residency.lease(version, kv_bytes),
-            adapter_found_in=self._count_adapter_lookup(version) if version else None,
+            adapter_found_in=count_adapter_lookup(self._pool, version) if version else None,
         )
         self.disk_queue.add(request)
         return request
@@ -147,18 +143,18 @@ class Scheduler:
         if request.group:
             request.group.leave(request)
         if not self._requests:
-            self._bottleneck = None
+            self._diagnosis.bottleneck = None
 
     # A step.
 
     def prepare(self, now: float) -> Transfers:
         """Finds device bytes for running requests first, then for new pins, then for waiting requests."""
-        self._record_bottleneck(now)
+        self._diagnosis.record(now)  # An empty plan has had no commit to do this.
         self._just_preempted.clear()
-        self._bottleneck = self._grow(now)
+        bottleneck = self._grow(now)
         if self._just_preempted:
             self._admit(now, only_claims=True)
-        self._bottleneck = self._bottleneck or self._load_pins(now) or self._admit(now)
+        self._diagnosis.bottleneck = bottleneck or self._load_pins(now) or self._admit(now)
         # At most, every running request needs one more block in the next step.
         self._pool.save_ahead(sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items()))
         return self._pool.take_transfers()
@@ -179,17 +175,19 @@ class Scheduler:
         ready = decodes + prefills
         model = self._lanes.choose({request.model for request in ready}) if ready else self._catalog.models[0]
         spans: list[Span] = []
-        tokens, output_rows = self._limits.max_batch_tokens, self._limits.max_output_rows
+        tokens, output_rows, max_output_rows = 0, 0, self._limits.max_output_rows
         if len(self._lanes.of) > 1:
             decodes, prefills = ([each for each in part if each.model is model] for part in (decodes, prefills))
         for request, granted_tokens in self.fairness.divide(model, decodes, prefills):
-            for span in request.schedule(granted_tokens, output_rows):
+            for span in request.schedule(granted_tokens, max_output_rows - output_rows):
                 spans.append(span)
-                tokens -= len(span.token_ids)
-                output_rows -= span.output_rows
+                tokens += len(span.token_ids)
+                output_rows += span.output_rows
 
-        if self._requests and not self._bottleneck:
-            self._bottleneck = self._bottleneck_of_batch(len(ready), tokens, output_rows)
+        if self._requests and not self._diagnosis.bottleneck:
+            self._diagnosis.bottleneck = self._diagnosis.of_batch(
+                tokens, output_rows, ready=len(ready), running=len(self.running), on_disk=len(self.disk_queue.requests)
+            )
         return StepPlan(model, spans)
 
     def commit(self, plan: StepPlan, result: StepResult, seconds: float, now: float) -> None:
@@ -198,7 +196,7 @@ class Scheduler:
         It passes over requests that have ended since the plan, and those that failed: their last KV must not be kept.
         """
         self._lanes.charge(plan.model, max(seconds, SHORTEST_STEP_SECONDS))
-        self._record_bottleneck(now)
+        self._diagnosis.record(now)
         for request_id, token_ids, first_position, _, _, output_rows, output in plan.spans:
             request = self._requests.get(request_id)
             if request is None or request_id in result.failed:
@@ -314,7 +312,7 @@ class Scheduler:
         if request.group:
             request.group.follow_leader(request)
         cached = request.table.cached_prefix(request.reusable_blocks)
-        blocks = cached + [request.table.new_block() for _ in range(_blocks_for(request.num_tokens) - len(cached))]
+        blocks = cached + [request.table.new_block() for _ in range(blocks_for(request.num_tokens) - len(cached))]
         entries: list[Entry] = [request.version, *blocks] if request.version else blocks
         if claim:
             is_full = self._lanes.of[request.model].running >= self._places
@@ -342,7 +340,7 @@ class Scheduler:
         request.num_scheduled_tokens = request.num_computed_tokens = len(cached) * BLOCK_TOKENS
         if not request.was_preempted:
             request.num_cached_prompt_tokens = request.num_computed_tokens
-            self._count_prefix_lookup(request.reusable_blocks, len(cached), from_host)
+            count_prefix_lookup(self._pool, request.reusable_blocks, len(cached), from_host)
         self.waiting.remove(request)
         insort(self.running, request, key=_by_age)
         self._lanes.note_admission(request.model, request.arrival)
@@ -363,13 +361,12 @@ class Scheduler:
         try:
             return None if lora_task_id is None else self._catalog.usable_version(lora_task_id, now)
         except NotFoundError:
-            self._pool.device.ledger.adapters.misses += 1
-            self._pool.host.ledger.adapters.misses += 1
+            count_adapter_lookup(self._pool, None)
             raise
 
     def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, version: AdapterVersion | None) -> int:
         """Returns how many tokens the request can hold when it runs alone, or raises if its prompt does not fit."""
-        needed = _blocks_for(prompt_tokens)
+        needed = blocks_for(prompt_tokens)
         without_pins = self._pool.device.ledger.capacity_bytes - (version.size_bytes if version else 0)
         with_pins = self._catalog.pins.kv_bytes_beside(version)
         if needed * model.block_bytes <= with_pins:
@@ -408,46 +405,8 @@ class Scheduler:
             adapter_evictions=self._catalog.departures.evictions(now),
         )
 
-    def _count_adapter_lookup(self, version: AdapterVersion) -> Tier:
-        if version.ready:
-            self._pool.device.ledger.adapters.hits += 1
-            return Tier.DEVICE
-        self._pool.device.ledger.adapters.misses += 1
-        if not version.resident:
-            self._pool.host.ledger.adapters.misses += 1
-            return Tier.DISK
-        self._pool.host.ledger.adapters.hits += 1
-        return Tier.HOST
-
-    def _count_prefix_lookup(self, wanted: int, found: int, from_host: int) -> None:
-        device, host = self._pool.device.ledger.blocks, self._pool.host.ledger.blocks
-        device.hits += found - from_host
-        device.misses += wanted - found + from_host
-        host.hits += from_host
-        host.misses += wanted - found
-
-    def _bottleneck_of_batch(self, ready: int, tokens_left: int, output_rows_left: int) -> StepBottleneck:
-        if not tokens_left:
-            return StepBottleneck.BATCH_TOKENS
-        if len(self.disk_queue.requests) > len(self.running):
-            return StepBottleneck.DISK
-        if 2 * ready <= len(self.running):
-            return StepBottleneck.COPIES
-        is_busy = max(ready, self._limits.max_output_rows - output_rows_left) >= self._busy_rows
-        return StepBottleneck.BUSY if is_busy else StepBottleneck.FEW_REQUESTS
-
-    def _record_bottleneck(self, now: float) -> None:
-        """Charges the time since the last call to what limited the step. An empty plan has no commit to do so."""
-        if self._bottleneck:
-            self._diagnosis.record(self._bottleneck, self._step_began, now)
-        self._bottleneck, self._step_began = None, now
-
 
 def _overtakes(admitted: Request, passed: Request) -> bool:
     """Says whether an admission counts against the bound. It does not while the passed request's group is running."""
     is_later = admitted.share is not passed.share or admitted.arrival > passed.arrival
     return is_later and not (passed.group and passed.group.running)
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)

@@ -6,6 +6,10 @@ BLOCK_TOKENS = 16
 _LEAST_OUTPUT_ROWS = 32  # so that a server with a small batch does not score a prompt one token a step
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchLimits:
     max_batch_size: int
