@@ -46,7 +46,7 @@ class ModelMemory:
 
     @property
     def weight_bytes(self) -> int:
-        return self.spec.weight_values * self.dtype.itemsize
+        return self.spec.weight_bytes(self.dtype.itemsize)
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -1,5 +1,6 @@
 """The one forward pass that every family runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, RowsT
 from lora_cache.models.checkpoint import ReadTensor
+from lora_cache.models.formats.packed import PackedMatrix, stacked
 from lora_cache.models.spec import LayerSpec, Module, NormSpec
 from lora_cache.models.tensor_file import scratch
 
@@ -26,13 +28,18 @@ class Layer:
 
 
 class Decoder(Generic[RowsT]):
-    """Loads the weights a matrix at a time, so that there is never a second copy of the model."""
+    """Loads the weights a matrix at a time, so that there is never a second copy of the model.
 
-    def __init__(self, kernels: Kernels[RowsT], read: ReadTensor) -> None:
-        self._kernels, self._read = kernels, read
+    `read_packed` gives the matrix of a module that has a packing, with its rows in the order in which they are served.
+    """
+
+    def __init__(
+        self, kernels: Kernels[RowsT], read: ReadTensor, read_packed: Callable[[Module], PackedMatrix] | None = None
+    ) -> None:
+        self._kernels, self._read, self._read_packed = kernels, read, read_packed
         spec = kernels.spec
         # The largest matrices come first, while there is most room for their passing copies.
-        table = kernels.load_matrix(read_matrix(read, spec.embedding).T)
+        table = self._weight(spec.embedding)
         self.embedding = self._linear(spec.embedding, weight=table)
         self.head = self._linear(spec.head, weight=table if spec.tied_head else None)
         self.position_embedding = None
@@ -71,17 +78,25 @@ class Decoder(Generic[RowsT]):
             mlp_post_norm=optional(spec.mlp_post_norm),
         )
 
-    def _linear(self, *stack: Module, weight: Tensor | None = None) -> Linear:
+    def _linear(self, *stack: Module, weight: Tensor | PackedMatrix | None = None) -> Linear:
         kernels, first = self._kernels, stack[0]
         if weight is None:
-            parts = [read_matrix(self._read, module) for module in stack]
-            weight = kernels.load_matrix(_stacked(parts))
+            weight = self._weight(*stack)
         bias = None
         if first.has_bias:
             biases = [in_served_order(each, self._read(f"{each.path}.bias", (each.outputs,))) for each in stack]
             bias = torch.cat(biases).to(kernels.device)
         widths = tuple(module.outputs for module in stack)
-        return Linear(weight, bias, first.inputs, kernels.spec.target_index[first.path], widths)
+        values, packed = (weight.codes, weight) if isinstance(weight, PackedMatrix) else (weight, None)
+        return Linear(values, bias, first.inputs, kernels.spec.target_index[first.path], widths, packed)
+
+    def _weight(self, *stack: Module) -> Tensor | PackedMatrix:
+        kernels, first = self._kernels, stack[0]
+        if first.packing:
+            assert self._read_packed is not None
+            return kernels.load_packed(stacked([self._read_packed(module) for module in stack], first.path))
+        matrix = _stacked([read_matrix(self._read, module) for module in stack])
+        return kernels.load_matrix(matrix.T if first is kernels.spec.embedding else matrix)
 
     def _norm(self, spec: NormSpec) -> Norm:
         def vector(kind: str) -> Tensor:

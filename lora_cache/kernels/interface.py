@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lora_cache.errors import InvalidArgumentError
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.kernels.saved import SavedMatrices, has_saved_modules
+from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import ModelSpec, NormSpec, RopeSpec
 from lora_cache.step.batch import Batch
 from lora_cache.step.limits import BatchLimits
@@ -23,11 +25,12 @@ RowsT = TypeVar("RowsT")
 class Linear:
     """Stacked modules. For each, with the row's adapter: y = (1 + gain) * (Wx + scale * (B A x + bias)) + b."""
 
-    weight: Tensor  # from `Kernels.load_matrix`
+    weight: Tensor  # from `Kernels.load_matrix`, or the codes of `packed`
     bias: Tensor | None
     inputs: int
     first_target: int  # the modules are consecutive in `ModelSpec.targets`
     widths: tuple[int, ...]  # each module's outputs
+    packed: PackedMatrix | None = None  # from `Kernels.load_packed`, if W is quantised
 
     @property
     def outputs(self) -> int:
@@ -84,6 +87,10 @@ class Kernels(ABC, Generic[RowsT]):
     def load_matrix(self, weight: Tensor) -> Tensor:
         """Takes [outputs, inputs] in `dtype` on the CPU, and returns it as this back end wants it."""
         return weight.to(self.device).contiguous()
+
+    def load_packed(self, matrix: PackedMatrix) -> PackedMatrix:
+        """Takes a quantised matrix on the CPU, and returns it in this back end's own order, at the same size."""
+        raise InvalidArgumentError("these kernels do not run quantised weights: give --kernels reference")
 
     @abstractmethod
     def prepare(self, forward: Callable[[], RowsT]) -> None:

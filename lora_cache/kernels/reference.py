@@ -12,6 +12,7 @@ from lora_cache.adapters.layout import ABSENT, MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, saved_norm_tables
+from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
@@ -32,11 +33,16 @@ class ReferenceKernels(Kernels[Rows]):
     def workspace_bytes(cls, spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
         widest = max(sum(module.outputs for module in layer.modules) for layer in spec.layers)
         widened_weight = spec.hidden_size * max(spec.vocab_size, widest)
+        if spec.weight_format:
+            widened_weight *= 3  # Dequantising also makes the codes' bytes and indices.
         activations = 4 * limits.max_batch_tokens * widest
         attention = limits.max_model_len * spec.query_heads * (3 * limits.max_batch_tokens + 4 * spec.head_size)
         logits = 4 * limits.max_output_rows * (spec.whole_vocab_size + MAX_ADDED_TOKENS)
         collectives = gathering_bytes(spec, limits) + summing_bytes(spec, limits)
         return 4 * (widened_weight + activations + attention + logits) + collectives + SAVED_HEAD_BYTES
+
+    def load_packed(self, matrix: PackedMatrix) -> PackedMatrix:
+        return matrix.to(self.device)
 
     def prepare(self, forward: Callable[[], Rows]) -> None:
         self._forward = forward
@@ -54,7 +60,7 @@ class ReferenceKernels(Kernels[Rows]):
 
     def embed(self, embedding: Linear, position_embedding: Tensor | None) -> Rows:
         tokens, segments = self._on_device(self._batch.token_ids), self._batch.segments
-        hidden = embedding.weight[tokens].float()
+        hidden = embedding.packed.dequantised(tokens) if embedding.packed else embedding.weight[tokens].float()
         self._adapt(hidden, embedding, segments, shrink=lambda rows, a: a.T[tokens[rows]])
         for row in np.flatnonzero(self._saved_embeddings != ABSENT):
             hidden[row] = self._values(int(self._saved_embeddings[row]), 0, embedding.outputs)
@@ -136,7 +142,10 @@ class ReferenceKernels(Kernels[Rows]):
         return x if norm.bias is None else x + for_each_row(norm.bias, 2 * norm.index + 1)
 
     def _linear(self, x: Rows, linear: Linear) -> Tensor:
-        y = x.values @ linear.weight.float().T
+        if packed := linear.packed:
+            y = (x.values if packed.order is None else x.values[:, packed.order]) @ packed.dequantised().T
+        else:
+            y = x.values @ linear.weight.float().T
         self._adapt(y, linear, x.segments, shrink=lambda rows, a: x.values[rows] @ a.T)
         return y if linear.bias is None else y + linear.bias
 

@@ -39,7 +39,8 @@ def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
         return replace(module, inputs=len(inputs), outputs=sum(map(len, outputs)), row_order=None, cut=part)
 
     def split_inputs(module: Module, inputs: range) -> Module:
-        return cut(module, inputs, (range(module.outputs),), adds_biases=shard.rank == 0)
+        part = cut(module, inputs, (range(module.outputs),), adds_biases=shard.rank == 0)
+        return replace(part, packing=module.packing and module.packing.of_inputs(len(inputs)))
 
     def split_outputs(module: Module, *outputs: range) -> Module:
         return cut(module, range(module.inputs), outputs, adds_biases=True)

@@ -2,11 +2,50 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 Activation = Literal["silu", "gelu_tanh"]
+# The size of every packed group is a multiple of this. A matrix whose groups would not be is held as plain floats.
+GROUP_UNIT = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    """How a quantised matrix is held in memory. Every weight format converts to this form without loss.
+
+    With g = column // group_size, W[row, column] = (value(code[row, column]) - zero[row, g]) * scale[row, g].
+    A code's value comes from `table`. Without a table it is the code itself if there are zero points, and otherwise
+    the code minus 2 ** (bits - 1). A packing never has both a table and zero points.
+    """
+
+    bits: int  # 4 or 8
+    columns: int  # This is the number of inputs, or for an embedding the hidden size, unless `gathers` is set.
+    group_size: int  # It divides `columns`.
+    scale_dtype: Literal["float16", "float32"] = "float32"
+    table: Literal["nf4", "fp4", "e4m3"] | None = None
+    has_zeros: bool = False
+    # With `gathers`, column c multiplies input order[c]. There may be more columns than inputs: the rest weigh zero.
+    gathers: bool = False
+
+    @property
+    def groups(self) -> int:
+        return self.columns // self.group_size
+
+    @property
+    def row_bytes(self) -> int:
+        group_bytes = (2 if self.scale_dtype == "float16" else 4) + self.has_zeros
+        return self.columns * self.bits // 8 + self.groups * group_bytes
+
+    def of_inputs(self, count: int) -> "Packing | None":
+        """Returns the packing of `count` consecutive inputs that start at a multiple of `count`, if they have one."""
+        if self.gathers and count < self.columns:
+            # The inputs may come from every group, and each group's share is padded to whole units.
+            padded = (count + self.groups * (GROUP_UNIT - 1)) // GROUP_UNIT * GROUP_UNIT
+            return replace(self, columns=min(padded, self.columns), group_size=GROUP_UNIT)
+        group_size = math.gcd(self.group_size, count)
+        return None if group_size % GROUP_UNIT else replace(self, columns=count, group_size=group_size)
 
 
 @dataclass(frozen=True)
@@ -21,6 +60,7 @@ class Module:
     # Output i is row `row_order[i]` of the checkpoint's matrix, and of an adapter's B.
     row_order: tuple[int, ...] | None = None
     cut: "Cut | None" = None  # Only a module of a model's shard has a cut.
+    packing: Packing | None = None  # A quantised module has one. The modules of a stack all have the same.
 
 
 @dataclass(frozen=True)
@@ -102,6 +142,10 @@ class LayerSpec:
     mlp_post_norm: NormSpec | None = None
 
     @property
+    def stacks(self) -> tuple[Stack, ...]:
+        return self.qkv, (self.attention_out,), self.mlp_up, (self.mlp_down,)
+
+    @property
     def modules(self) -> Stack:
         return (*self.qkv, self.attention_out, *self.mlp_up, self.mlp_down)
 
@@ -131,6 +175,8 @@ class ModelSpec:
     head: Module
     tied_head: bool
     logit_softcap: float | None = None
+    weight_format: str | None = None  # This names the format of a quantised model, such as "int4" or "GPTQ int4".
+    activations: Literal["exact", "int8"] = "exact"  # With int8, a packed matrix's input may be rounded to 8 bits.
     alignment_limit: int = 8  # This is lower if the model shares the arena with one that is less aligned.
     shard: Shard | None = None  # In a shard's spec, all the shapes above are those on its device.
 
@@ -172,6 +218,18 @@ class ModelSpec:
         modules = filter(None, (*self.targets[: -1 if self.tied_head else None], self.position_embedding))
         matrix_values = sum((module.inputs + module.has_bias) * module.outputs for module in modules)
         return matrix_values + sum(norm.size * (1 + norm.centred) for norm in self.norms)
+
+    def weight_bytes(self, value_bytes: int) -> int:
+        """Returns the size of the weights, given the size of a value that is not quantised."""
+        size_bytes = self.weight_values * value_bytes
+        ends = (self.embedding,) if self.tied_head else (self.embedding, self.head)
+        stacks = (stack for layer in self.layers for stack in layer.stacks)
+        for stack in (*((end,) for end in ends), *stacks):
+            if packing := stack[0].packing:
+                rows = self.vocab_size if stack[0] is self.embedding else sum(each.outputs for each in stack)
+                size_bytes -= sum(each.inputs * each.outputs for each in stack) * value_bytes
+                size_bytes += rows * packing.row_bytes + 4 * packing.columns * packing.gathers
+        return size_bytes
 
     @property
     def kv_values_per_token(self) -> int:

@@ -21,6 +21,7 @@ from lora_cache.models.spec import LayerSpec, ModelSpec, Module, NormSpec, RopeS
 from lora_cache.step.batch import build_batch
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.step.plan import PlacedAdapter, Span
+from tests.support.packed import random_packed
 
 LIMITS = BatchLimits(max_batch_size=8, max_batch_tokens=48, max_model_len=512)
 PUNICA_SHAPES = ("distinct", "uniform", "skewed", "identical")
@@ -287,7 +288,7 @@ class Rig:
         arena = allocate_ram(size) if device == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
         arena[self.first_byte :].fill_(_NAN_BYTE)
         kernels = backend(self.spec, self.dtype, self.limits, arena)
-        kernels.prepare(Decoder(kernels, random_weights(self.spec, self.dtype)).forward)
+        kernels.prepare(Decoder(kernels, random_weights(self.spec, self.dtype), random_packed(self.spec)).forward)
         return kernels
 
     def place(self, requests, seed=0):

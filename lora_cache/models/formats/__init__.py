@@ -1,0 +1,1 @@
+"""The formats of quantised weights, and the one form in which they are all held in memory."""
