@@ -27,7 +27,7 @@ spec:
     metadata:
       labels: {app: lora-cache}
       annotations:
-        # /metrics needs the API key, which an annotation cannot carry: give it to the scrape job (docs/metrics.md).
+        # /metrics needs the API key, which an annotation cannot carry: give it to the scrape job, or see below.
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
         prometheus.io/path: /metrics
@@ -60,6 +60,8 @@ spec:
             - name: LORA_CACHE_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: lora-cache, key: admin-key}
+            # Make this true for a scraper that can send no key, such as llm-d's. /metrics names the adapters.
+            - {name: LORA_CACHE_PUBLIC_METRICS, value: "false"}
             # For a GPU: make the device cuda, take out the device cache (it then has 90% of the GPU), and add
             # `nvidia.com/gpu: 1` to the limits.
             - {name: LORA_CACHE_DEVICE, value: cpu}

@@ -103,6 +103,10 @@ class Sampling:
     allowed_token_ids: Sequence[int] = ()  # if there are any, no other token is chosen
     prompt_logprobs: bool = False  # report the log-probability of each prompt token but the first
     prompt_only: bool = False  # read the prompt, and generate nothing
+    add_special_tokens: bool = True  # let the tokenizer add its own, such as BOS, to a prompt that is plain text
+    truncate_prompt_tokens: int = 0  # keep only the prompt's last tokens; -1 keeps as many as leave room for the answer
+    skip_special_tokens: bool = True  # leave special tokens out of the answer's text
+    include_stop_str_in_output: bool = False  # keep the stop string or stop token at the end of the text
     output_format: OutputFormat | None = None
 
     def __post_init__(self) -> None:
@@ -153,6 +157,7 @@ class Completion:
     # Each has an entry for every prompt token but the first. In a stream they come whole, in the first piece.
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    system_fingerprint: str = ""  # names the base model's weights, their precision and the adapter's version
     # A chat's thinking and its calls are left out of `text`. In a stream each call comes whole, as soon as it ends.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The settings that `serve`, `plan` and `Engine` share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # A size is a number of bytes, or text such as "100MiB", "10000tokens" or "45%".
@@ -23,3 +24,4 @@ class Settings:
     max_batch_tokens: int | None = None
     max_waiting_requests: int = 4096
     chat_template: str | None = None  # the path of a Jinja file
+    served_model_name: str | Sequence[str] | None = None  # one for each model, in order

@@ -45,6 +45,12 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
         **{name: check_integer(name, getattr(sampling, name), limit) for name, limit in _INTEGER_LIMITS.items()},
         "seed": None if sampling.seed is None else check_integer("seed", sampling.seed),
     }
+    if sampling.truncate_prompt_tokens != -1:
+        kept = check_integer("truncate_prompt_tokens, unless -1,", sampling.truncate_prompt_tokens, _MAX_UINT32)
+        numbers["truncate_prompt_tokens"] = kept
+    for name in ("add_special_tokens", "skip_special_tokens", "include_stop_str_in_output"):
+        if (switch := getattr(sampling, name)) not in (True, False):
+            raise InvalidArgumentError(f"{name} must be True or False, not {switch!r:.80}")
     if sampling.repetition_penalty:
         _check_real("repetition_penalty, unless 0,", sampling.repetition_penalty, _LEAST_REPETITION_PENALTY, 100)
     if 0 < sampling.max_tokens < sampling.min_tokens:

@@ -216,6 +216,8 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
         stop_token_ids=tuple(message.stop_token_ids),
         allowed_token_ids=tuple(message.allowed_token_ids),
         logit_bias=dict(message.logit_bias),
+        add_special_tokens=message.add_special_tokens or not message.HasField("add_special_tokens"),
+        skip_special_tokens=message.skip_special_tokens or not message.HasField("skip_special_tokens"),
         output_format=_decode_output_format(message.output_format) if message.HasField("output_format") else None,
     )
 
@@ -223,7 +225,10 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
 def encode_completion(completion: Completion) -> pb.GenerateResponse:
     """Encodes an answer or a delta. It runs for every token of a stream, so it skips the fields that are empty."""
     response = pb.GenerateResponse(
-        text=completion.text, token_ids=completion.token_ids, adapter_digest=completion.adapter_digest
+        text=completion.text,
+        token_ids=completion.token_ids,
+        adapter_digest=completion.adapter_digest,
+        system_fingerprint=completion.system_fingerprint,
     )
     if completion.logprobs:
         response.logprobs.extend(completion.logprobs)
@@ -254,6 +259,7 @@ def decode_completion(response: pb.GenerateResponse) -> Completion:
         finish_reason=_REASONS_BY_NUMBER.get(response.finish_reason),
         usage=usage,
         adapter_digest=response.adapter_digest,
+        system_fingerprint=response.system_fingerprint,
         prompt_logprobs=response.prompt_logprobs[:],
         prompt_top_logprobs=_decode_likeliest(response.prompt_top_logprobs[:]),
         reasoning=response.reasoning,

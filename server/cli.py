@@ -1,9 +1,10 @@
 """The `lora-cache` command."""
 
+import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +19,20 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 adapters_app = typer.Typer(help="Upload, list, delete, pin and check adapters.", rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("lora-cache", importlib.metadata.version("lora-cache"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Declares the flags that come before a command."""
+
 
 app.command()(demo.demo)
 app.command()(serve.serve)
@@ -58,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _add_variables(command: Any) -> None:
     """Lets LORA_CACHE_SOME_FLAG stand for --some-flag, in this command and those under it."""
     for option in command.params:
-        if option.param_type_name != "option":
+        if option.param_type_name != "option" or option.name == "version":  # Images often set a *_VERSION variable.
             continue
         variable = "LORA_CACHE_" + max(option.opts, key=len).lstrip("-").replace("-", "_").upper()
         # Kubernetes sets LORA_CACHE_PORT=tcp://... in every pod beside a Service named lora-cache.

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from lora_cache.engine import handle_of
 from lora_cache.errors import ResourceExhaustedError, UnavailableError
@@ -35,6 +35,16 @@ _INLINE_REQUEST_BYTES = 2048
 _UPLOAD_THREADS = 2  # Uploads have their own threads, so that a crowd of them holds up no other call.
 
 
+class FrontOptions(NamedTuple):
+    """The flags of `serve` that change only how the fronts answer."""
+
+    public_metrics: bool = False
+    # A connection has this many seconds to send each request's headers. That should be longer than clients and load
+    # balancers keep an idle connection, so that we do not close one just as they reuse it.
+    http_keep_alive: int = 75
+    exclude_input_in_output: bool = False
+
+
 class Relay(Protocol):
     """Answers calls in place of an engine, at the front of a Ray deployment."""
 
@@ -49,7 +59,10 @@ class Relay(Protocol):
 class ServerContext:
     """Admits calls, and runs their slow work in threads. Its coroutines must run on the fronts' event loop."""
 
-    def __init__(self, access: Access | None = None, adapter_root: Path | None = None) -> None:
+    def __init__(
+        self, access: Access | None = None, adapter_root: Path | None = None, options: FrontOptions | None = None
+    ) -> None:
+        self.options = options or FrontOptions()
         self.access = access or Access()
         self.adapter_root = adapter_root
         self.loaded_engine: Engine | None = None
@@ -85,18 +98,19 @@ class ServerContext:
         return self.loaded_engine is not None and not self.draining and handle_of(self.loaded_engine).failure is None
 
     @contextmanager
-    def call(self, authorization: str | None, *, admin: bool = False, in_drain: bool = False) -> Iterator["Engine"]:
-        with self.admitted(authorization, admin=admin, in_drain=in_drain):
+    def call(self, authorization: str | None, *, admin: bool = False, scrape: bool = False) -> Iterator["Engine"]:
+        with self.admitted(authorization, admin=admin, scrape=scrape):
             yield self.engine
 
     @contextmanager
-    def admitted(self, authorization: str | None, *, admin: bool, in_drain: bool = False) -> Iterator[None]:
+    def admitted(self, authorization: str | None, *, admin: bool, scrape: bool = False) -> Iterator[None]:
         """Checks a call's key, and counts it as under way so that a drain waits for it. Health checks skip this.
 
-        A drain refuses every new call, except one that is allowed `in_drain`.
+        A drain refuses every new call, except a `scrape` of the metrics: that is when an operator most wants them.
         """
-        current_tenant.set(self.access.check(authorization, admin=admin))
-        if self.draining and not in_drain:
+        is_public = scrape and self.options.public_metrics
+        current_tenant.set("" if is_public else self.access.check(authorization, admin=admin))
+        if self.draining and not scrape:
             raise UnavailableError("the server is shutting down")
         self.calls += 1
         try:

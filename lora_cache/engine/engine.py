@@ -21,7 +21,7 @@ from lora_cache.engine.admin.writer import Upload
 from lora_cache.engine.generation import Generation
 from lora_cache.engine.handle import EngineHandle
 from lora_cache.engine.loop import Loop
-from lora_cache.engine.model import ServedModel, read_chat_template
+from lora_cache.engine.model import ServedModel, read_chat_template, served_names
 from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.executor.start import start_executor
 from lora_cache.memory_plan import check_available, describe, plan_memory
@@ -45,9 +45,9 @@ class Engine:
 
     `model` is a hub name or a folder, or a list of them. The keyword arguments are `serve`'s flags: `device`, `dtype`,
     `kernels`, `tensor_parallel`, `device_cache`, `device_memory`, `host_cache`, `watermark`, `max_model_len`,
-    `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, `chat_template`, and `adapter_store`: a folder
-    in which adapters outlast eviction and restarts. With `shared_store`, other engines may use that folder at the
-    same time. `tenants` is the file that names the parties for which `as_tenant` can act.
+    `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, `chat_template`, `served_model_name`, and
+    `adapter_store`: a folder in which adapters outlast eviction and restarts. With `shared_store`, other engines may
+    use that folder at the same time. `tenants` is the file that names the parties for which `as_tenant` can act.
     """
 
     def __init__(
@@ -69,13 +69,14 @@ class Engine:
         if not check_integer("max_waiting_requests", chosen.max_waiting_requests):
             raise InvalidArgumentError("max_waiting_requests must be at least 1")
         template = read_chat_template(chosen.chat_template, len(checkpoints))
+        names = served_names(chosen.served_model_name, checkpoints)
         memory = plan_memory({each.name: each.spec for each in checkpoints}, chosen)
         check_available(memory)
         for line in describe(memory):
             logger.info("%s", line)
         for warning in memory.warnings:
             logger.warning("%s", warning)
-        models = [ServedModel(index, checkpoint, memory, template) for index, checkpoint in enumerate(checkpoints)]
+        models = [ServedModel(index, names[index], each, memory, template) for index, each in enumerate(checkpoints)]
 
         pool = Pool(memory.device_cache_bytes, memory.host_cache_bytes, memory.alignment_bytes)
         catalog = Catalog(pool, models)
@@ -94,6 +95,8 @@ class Engine:
                 undo.callback(store.close)
             executor = start_executor(checkpoints, memory)
             self._loop = undo.enter_context(contextlib.closing(Loop(scheduler, executor)))
+            for each in models:
+                each.identify()
             self._loop.start()
             admin = AdapterAdmin(self._loop, catalog, scheduler.disk_queue, models, store, shared)
             self._admin = AdapterView(admin, catalog, self._loop, tenants)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lora_cache.models.tokenizer import Tokenizer
 
 Waiter = threading.Event | asyncio.Future[None]
+_DIGEST_CHARACTERS = 12  # A system fingerprint has this much of the adapter's digest.
 
 
 class Piece(NamedTuple):
@@ -53,7 +54,7 @@ class _Unread:
             if choice.top_logprobs is not None:
                 self._top_logprobs.append(choice.top_logprobs)
 
-    def completion(self) -> Completion:
+    def completion(self, model: "ServedModel") -> Completion:
         scores = self._prompt_scores
         return Completion(
             text="".join(self._texts),
@@ -63,6 +64,7 @@ class _Unread:
             finish_reason=self._finish_reason,
             usage=self._usage,
             adapter_digest=self._digest,
+            system_fingerprint=model.system_fingerprint + (self._digest and f"-{self._digest[:_DIGEST_CHARACTERS]}"),
             prompt_logprobs=[score.logprob for score in scores if score.logprob is not None],
             prompt_top_logprobs=[score.top_logprobs for score in scores if score.top_logprobs is not None],
         )
@@ -156,7 +158,7 @@ class Generation:
             unread, self._unread = self._unread, None
         if unread is None:
             raise RuntimeError("this generation has already been read to its end")
-        return unread.completion()
+        return unread.completion(self.model)
 
 
 class Outbox:

@@ -135,8 +135,8 @@ class EngineHandle:
             raise NotFoundError(f"there is no adapter {task_id} for the model {served.name!r}, which has no template")
         longest = served.limits.max_model_len
         sampling = check_sampling(Sampling() if sampling is None else sampling, vocab_size)
-        prompt_ids = prompt_token_ids(prompt, tokenizer, vocab_size, longest, answered=not sampling.prompt_only)
-        max_tokens = sampling.max_tokens or max(DEFAULT_MAX_TOKENS, sampling.min_tokens)
+        max_tokens = 0 if sampling.prompt_only else sampling.max_tokens or max(DEFAULT_MAX_TOKENS, sampling.min_tokens)
+        prompt_ids = prompt_token_ids(prompt, tokenizer, vocab_size, longest, sampling, max_tokens)
         eos_ids = () if sampling.ignore_eos else served.checkpoint.eos_token_ids | tokenizer.end_token_ids
         ending_ids = frozenset(token_id for token_id in (*eos_ids, *sampling.stop_token_ids) if token_id < vocab_size)
         if sampling.min_tokens and len(ending_ids) == vocab_size:
@@ -159,10 +159,10 @@ class EngineHandle:
             sampling=sampling,
             max_tokens=1 if sampling.prompt_only else min(max_tokens, longest - len(prompt_ids)),
             ending_ids=ending_ids,
-            special_stops=special_tokens_in(sampling.stop, tokenizer),
+            special_stops=special_tokens_in(sampling.stop, tokenizer) if sampling.skip_special_tokens else {},
             arrived_at=now,
             deadline=None if timeout is None else now + timeout,
-            decode=tokenizer.decode,
+            decode=tokenizer.decode if sampling.skip_special_tokens else tokenizer.decode_all,
             generation=generation,
             brought_weights=brings_weights,
             checked_for=adapter,
@@ -231,11 +231,18 @@ class EngineHandle:
         return job.generation
 
     def make_classifications(
-        self, prompts: Sequence[Prompt], lora_task_id: int | None, model: str, salt: str
+        self,
+        prompts: Sequence[Prompt],
+        lora_task_id: int | None,
+        model: str,
+        salt: str,
+        *,
+        add_special_tokens: bool = True,
     ) -> list[Job]:
         """Returns a job that classifies each prompt, to be started with `submit_jobs`."""
         prompts = [without_generation_prompt(prompt) for prompt in prompts]
-        jobs = self.make_choices(prompts, 1, lora_task_id, Sampling(prompt_only=True), model, salt)
+        sampling = Sampling(prompt_only=True, add_special_tokens=add_special_tokens)
+        jobs = self.make_choices(prompts, 1, lora_task_id, sampling, model, salt)
         for job in jobs:
             job.classifies = True
             drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id_for(job.checked_for))

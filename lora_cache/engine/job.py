@@ -60,7 +60,7 @@ class Job:
         if self.choice_index:
             self.sampling_state = self.sampling_state.fork(self.prompt_ids, self._seed())
         self._detokenizer = self._new_detokenizer()
-        self._stops = Stops(self.sampling.stop, self.special_stops)
+        self._stops = Stops(self.sampling.stop, self.special_stops, keep=self.sampling.include_stop_str_in_output)
 
     def another_choice(self, generation: Generation, index: int) -> "Job":
         """Returns a job for one more answer to this prompt, before either has started. Both must be in one group.
@@ -109,7 +109,7 @@ class Job:
         state.record(token_id)
         count = state.output_tokens
         ended, full = token_id in self.ending_ids, count >= self.scheduled.max_tokens
-        text = "" if ended else self._detokenizer.push(token_id)
+        text = "" if ended and not self.sampling.include_stop_str_in_output else self._detokenizer.push(token_id)
         if ended or full:
             text += self._detokenizer.flush()
         if self.sampling.stop:

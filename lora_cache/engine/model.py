@@ -11,6 +11,7 @@ from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_a
 from lora_cache.adapters.shards import values_by_devices
 from lora_cache.adapters.text import TextReader, with_text
 from lora_cache.adapters.text_files import STORED_SETTINGS
+from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.engine.outputs.classification import read_pad_token_id
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.memory_plan import MemoryPlan
@@ -23,21 +24,24 @@ from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
 from lora_cache.store.fingerprint import model_fingerprint
+from lora_cache.validation import check_text, is_printable, parse_task_id
 
 
 class ServedModel(ScheduledModel):
     """A base model with all that the engine needs of it, beyond the little that the scheduler knows."""
 
-    def __init__(self, index: int, checkpoint: Checkpoint, plan: MemoryPlan, chat_template: str = "") -> None:
+    system_fingerprint: str  # It is set by `identify`.
+
+    def __init__(self, index: int, name: str, checkpoint: Checkpoint, plan: MemoryPlan, chat_template: str) -> None:
         self.memory = memory = plan.models[index]
-        super().__init__(index, checkpoint.name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)
+        super().__init__(index, name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)
         self.checkpoint = checkpoint
         self.dtype = memory.dtype
         self._pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
         self.tokenizer = Tokenizer(checkpoint.folder, chat_template)
         self._text_reader = TextReader(checkpoint, self.tokenizer)
         self.stats = ModelStats(
-            name=checkpoint.name,
+            name=name,
             dtype=memory.dtype_name,
             weight_bytes=memory.weight_bytes,
             kv_bytes_per_token=memory.kv_bytes_per_token,
@@ -49,6 +53,10 @@ class ServedModel(ScheduledModel):
     def fingerprint(self) -> str:
         """The hash by which a store's records name this model."""
         return model_fingerprint(self.checkpoint)
+
+    def identify(self) -> None:
+        """Names the weights and their precision for the answers. It reads the files, so it follows their loading."""
+        self.system_fingerprint = f"{self.fingerprint[:12]}-{self.memory.dtype_name}"
 
     def tokenizer_for(self, adapter: AdapterDescription | None) -> Tokenizer:
         return self.tokenizer.for_adapter(adapter.text) if adapter and adapter.text else self.tokenizer
@@ -77,6 +85,24 @@ class ServedModel(ScheduledModel):
         description = read_adapter(files, self.checkpoint, self.dtype, views, self.memory.spec.devices)
         stored = files.text.get(STORED_SETTINGS)
         return with_text(description, TextSettings.from_json(stored.decode()) if stored else None)
+
+
+def served_names(given: str | Sequence[str] | None, checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """Returns the names by which requests call the models: those of --served-model-name, or else their own."""
+    names = [given] if isinstance(given, str) else list(given or ())
+    if not names:
+        return [checkpoint.name for checkpoint in checkpoints]
+    for name in names:
+        if not 0 < len(check_text("--served-model-name", name).strip()) <= MAX_NAME_LENGTH or not is_printable(name):
+            raise InvalidArgumentError(f"--served-model-name must have 1 to {MAX_NAME_LENGTH} printable characters")
+        if parse_task_id(name) is not None:
+            raise InvalidArgumentError(f"--served-model-name {name} would be taken for a task id: add a letter")
+    if len(names) != len(checkpoints) or len(set(names)) < len(names):
+        raise InvalidArgumentError(
+            f"--served-model-name must give one name for each model, all different: "
+            f"it gives {', '.join(map(repr, names))} for {', '.join(each.name for each in checkpoints)}"
+        )
+    return names
 
 
 def read_chat_template(path: str | None, models: int) -> str:

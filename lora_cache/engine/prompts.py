@@ -5,13 +5,16 @@ from dataclasses import replace
 from typing import cast
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.messages import Chat, Prompt
+from lora_cache.messages import Chat, Prompt, Sampling
 from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.validation import check_text, check_token_ids
 
 # Checked before tokenising, which takes far more memory than the text. Prose has about 4 bytes a token.
 MAX_PROMPT_BYTES_PER_TOKEN = 32
 LEAST_PROMPT_BYTES_LIMIT = 64 << 10
+LEAST_TRUNCATED_BYTES_LIMIT = 1 << 20  # A prompt that will be truncated may be well over the model's length.
+# LangChain and LiteLLM raise their own errors for an overflowing context when they find these words.
+TOO_LONG = "the prompt is too long"
 
 
 class OpeningIds(list[int]):
@@ -23,30 +26,37 @@ def is_chat(prompt: Prompt) -> bool:
 
 
 def prompt_token_ids(
-    prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, *, answered: bool = True
+    prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, sampling: Sampling, max_tokens: int
 ) -> list[int]:
-    """A prompt that will be `answered` must leave room for at least one more token."""
+    """Tokenises a prompt. If `max_tokens` is not zero, the prompt must leave room for at least one more token."""
+    least_limit = LEAST_TRUNCATED_BYTES_LIMIT if sampling.truncate_prompt_tokens else LEAST_PROMPT_BYTES_LIMIT
+    max_bytes = max(least_limit, MAX_PROMPT_BYTES_PER_TOKEN * max_model_len)
     if isinstance(prompt, str):
-        _check_prompt_bytes([check_text("the prompt", prompt)], max_model_len)
-        token_ids = tokenizer.encode(prompt)
+        _check_prompt_bytes([check_text("the prompt", prompt)], max_model_len, max_bytes)
+        token_ids = tokenizer.encode(prompt, add_special_tokens=bool(sampling.add_special_tokens))
     elif isinstance(prompt, Chat):
-        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len)
+        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len, max_bytes)
     elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise InvalidArgumentError(f"a prompt is text, token ids or a list of messages, not {type(prompt).__name__}")
     elif (items := list(prompt)) and isinstance(items[0], Mapping):
         prompt = Chat(cast(list[Mapping[str, str]], items))
-        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len)
+        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len, max_bytes)
     else:
         token_ids = cast(list[int], items)
     if not token_ids:
         raise InvalidArgumentError("the prompt is empty")
-    if not answered and len(token_ids) > max_model_len:
+    if sampling.truncate_prompt_tokens > 0:
+        token_ids = token_ids[-sampling.truncate_prompt_tokens :]
+    elif sampling.truncate_prompt_tokens:
+        # An answer whose limit the model could never reach gets the least room, which is one token.
+        token_ids = token_ids[(max_tokens if max_tokens < max_model_len else 1) - max_model_len :]
+    if not max_tokens and len(token_ids) > max_model_len:
         raise InvalidArgumentError(
-            f"the prompt has {len(token_ids):,} tokens; the limit is {max_model_len:,} (--max-model-len)"
+            f"{TOO_LONG}: it has {len(token_ids):,} tokens; the limit is {max_model_len:,} (--max-model-len)"
         )
-    if answered and len(token_ids) >= max_model_len:
+    if max_tokens and len(token_ids) >= max_model_len:
         raise InvalidArgumentError(
-            f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer: "
+            f"{TOO_LONG}: it has {len(token_ids):,} tokens, which leaves no room for an answer: "
             f"prompt and answer may have {max_model_len:,} together (--max-model-len)"
         )
     checked = check_token_ids("the prompt", token_ids, vocab_size)
@@ -54,28 +64,24 @@ def prompt_token_ids(
     return OpeningIds(checked) if opens_answer else checked
 
 
-def _chat_token_ids(chat: Chat, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
+def _chat_token_ids(chat: Chat, tokenizer: Tokenizer, max_model_len: int, max_bytes: int) -> list[int]:
     if not isinstance(chat.messages, Iterable) or not (items := list(chat.messages)):
         raise InvalidArgumentError("the chat is empty: it needs a list of at least one message")
     if len(items) >= max_model_len:
         raise InvalidArgumentError(
-            f"the chat has {len(items):,} messages, and may have only {max_model_len:,} tokens (--max-model-len)"
+            f"{TOO_LONG}: the chat has {len(items):,} messages, "
+            f"and may have only {max_model_len:,} tokens (--max-model-len)"
         )
     messages = [_check_message(message) for message in items]
     texts = [str(value) for message in (*messages, chat.chat_template_kwargs) for value in message.values()]
-    _check_prompt_bytes(texts, max_model_len)
-    return tokenizer.encode_chat(replace(chat, messages=messages), 2 * _prompt_bytes_limit(max_model_len))
+    _check_prompt_bytes(texts, max_model_len, max_bytes)
+    return tokenizer.encode_chat(replace(chat, messages=messages), 2 * max_bytes)
 
 
-def _prompt_bytes_limit(max_model_len: int) -> int:
-    return max(LEAST_PROMPT_BYTES_LIMIT, MAX_PROMPT_BYTES_PER_TOKEN * max_model_len)
-
-
-def _check_prompt_bytes(texts: Iterable[str], max_model_len: int) -> None:
-    limit = _prompt_bytes_limit(max_model_len)
+def _check_prompt_bytes(texts: Iterable[str], max_model_len: int, limit: int) -> None:
     if (size_bytes := sum(len(text.encode(errors="replace")) for text in texts)) > limit:
         raise InvalidArgumentError(
-            f"the prompt has {size_bytes:,} bytes; the limit is {limit:,}, "
+            f"{TOO_LONG}: it has {size_bytes:,} bytes; the limit is {limit:,}, "
             f"as prompt and answer may have {max_model_len:,} tokens together (--max-model-len)"
         )
 

@@ -79,11 +79,11 @@ class StopStrings:
     """Ends the text before the first stop string, and holds back any text that could be the start of one.
 
     The work is linear in the text: each character is tried once as the end of a stop string, and is given up at most
-    once as the start of one.
+    once as the start of one. With `keep`, the text ends after the stop string instead.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = tuple(sorted(stops))
+    def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
+        self._stops, self._keep = tuple(sorted(stops)), keep
         self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self.stopped = False
@@ -94,9 +94,10 @@ class StopStrings:
         text, searched = self._held + new, len(self._held)
         # Only a match that ends in the new text counts. An earlier one came while the request was not allowed to stop.
         if may_stop and any(text.endswith(self._stops, 0, end + 1) for end in range(searched, len(text))):
-            starts = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
+            matches = ((text.find(stop, max(0, searched - len(stop) + 1)), len(stop)) for stop in self._stops)
+            start, length = min(match for match in matches if match[0] >= 0)
             self._held, self.stopped = "", True
-            return text[: min(start for start in starts if start >= 0)]
+            return text[: start + length if self._keep else start]
         cut = 0
         while cut < len(text) and not self._starts_a_stop(text[cut:]):
             cut += 1

@@ -94,9 +94,9 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
+    def spans(self, text: str, *, add_special_tokens: bool = True) -> list[tuple[int, int]]:
         """Returns the start and the end, in characters of the text, of each token that `encode` gives."""
-        (encoding,) = self._backend.encode_batch([text])
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return list(encoding.offsets)
 
     def encode_chat(self, chat: Chat, max_bytes: int) -> list[int]:
@@ -138,6 +138,10 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def decode_all(self, token_ids: Sequence[int]) -> str:
+        """Decodes the special tokens too."""
+        return self.decode(token_ids, skip_special_tokens=False)
 
 
 def default_template(saved: Any) -> str:

@@ -50,6 +50,7 @@ _SETTING_FLAGS = {
         "FILE",
         "A Jinja chat template in place of the base model's. An adapter's own still comes first.",
     ),
+    "served_model_name": ("NAME", "The name by which requests call the base model. Repeat it for several models."),
 }
 
 
@@ -134,7 +135,8 @@ def _connect(
 def _flag_for(field: dataclasses.Field[Any]) -> inspect.Parameter:
     metavar, help_text = _SETTING_FLAGS[field.name]
     option = Option("--" + field.name.replace("_", "-"), metavar=metavar, help=help_text)
-    annotation = Annotated[int | None, option] if metavar == "N" else Annotated[str | None, option]
+    kind: Any = {"N": int, "NAME": list[str]}.get(metavar, str)
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
 

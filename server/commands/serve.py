@@ -68,9 +68,18 @@ def build_fronts(
     max_message_size: Annotated[
         str, Option(metavar="SIZE", help="The largest gRPC message. KServe's inline weights are one message.")
     ] = "1GiB",
+    public_metrics: Annotated[
+        bool, Option("--public-metrics", help="Serve /metrics without a key. It names the adapters.")
+    ] = False,
+    http_keep_alive: Annotated[
+        int, Option(metavar="SECONDS", min=1, max=86_400, help="How long an idle HTTP connection stays open.")
+    ] = 75,
+    exclude_input_in_output: Annotated[
+        bool, Option("--exclude-input-in-output", help="By default, leave the prompt out of TensorRT-LLM's answers.")
+    ] = False,
 ) -> "Fronts":
     """Checks the flags, and returns fronts that are not listening yet."""
-    from server.context import ServerContext
+    from server.context import FrontOptions, ServerContext
     from server.fronts import Fronts, is_only_loopback
 
     http_port_number = parse_task_id(http_port)
@@ -80,7 +89,10 @@ def build_fronts(
         raise InvalidArgumentError("--max-message-size must be from 2MiB to 2GiB")
     if (root := Path(adapter_root).expanduser().resolve() if adapter_root else None) and not root.is_dir():
         raise InvalidArgumentError(f"--adapter-root {adapter_root!r} is not a folder")
-    context = ServerContext(Access(api_key, admin_key, tenants), root)
+    if public_metrics and tenants:
+        raise InvalidArgumentError("--public-metrics cannot go with --tenants: it would show each of them the others")
+    options = FrontOptions(public_metrics, http_keep_alive, exclude_input_in_output)
+    context = ServerContext(Access(api_key, admin_key, tenants), root, options)
     if not (api_key or tenants or allow_unauthenticated or is_only_loopback(host)):
         raise InvalidArgumentError(
             f"--host {host} is not loopback, and without --api-key anyone who reaches it can use the server: "
@@ -200,11 +212,11 @@ def _load_adapters(engine: "Engine", adapters: Sequence[_StartingAdapter]) -> No
     from lora_cache.adapters.sources import open_source
     from server.commands.base_model import base_model_of
 
-    loaded_ids, names = set(), [model.name for model in handle_of(engine).models]
+    loaded_ids, names = set(), {model.checkpoint.name: model.name for model in handle_of(engine).models}
     for label, source, lora_task_id in adapters:
         try:
             with open_source(source) as files:
-                name, model = label if lora_task_id is None else "", base_model_of(files, names)
+                name, model = label if lora_task_id is None else "", names[base_model_of(files, [*names])]
                 loaded = engine.upload_adapter(files, lora_task_id=lora_task_id, name=name, model=model)
         # The adapter was replaced during an earlier run, which must not stop a restart.
         except AlreadyExistsError as error:

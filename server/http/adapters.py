@@ -24,6 +24,7 @@ class _ListQuery(Parameters):
 
 class _UnloadRequest(Parameters):
     lora_name: str
+    lora_int_id: Integer = 0  # This is vLLM's own number for the adapter. There too, only the name decides.
 
 
 class AdapterRoutes:

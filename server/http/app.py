@@ -77,8 +77,8 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            in_drain = scope["path"] == "/metrics"  # A drain is when an operator most wants to see what is left.
-            with self._context.call(request.headers.get("authorization"), admin=self._admin, in_drain=in_drain):
+            scrape = scope["path"] == "/metrics"
+            with self._context.call(request.headers.get("authorization"), admin=self._admin, scrape=scrape):
                 reply = await self._handler(request)
                 await reply(scope, receive, send)
         except ClientDisconnect:

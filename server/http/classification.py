@@ -15,7 +15,7 @@ from server.context import ServerContext
 from server.http.body import parse_body, read_body
 from server.http.names import find_task_id, is_base_model
 from server.http.openai.messages import ChatPrompt
-from server.http.parameters import NeutralValues, Parameters, StringOrArray
+from server.http.parameters import Label, NeutralValues, Parameters, StringOrArray
 from server.http.replies import BadRequestError, json_reply
 from server.limits import release_body
 
@@ -30,9 +30,8 @@ class _ClassifyRequest(Parameters):
     model: str
     use_activation: bool = True  # Without it, `probs` holds the logits.
     cache_salt: str = ""
-    # These two are the caller's own labels, which ask nothing of a server.
-    user: str = ""
-    request_id: str = ""
+    user: Label = ""
+    request_id: Label = ""
 
     def neutral_values(self) -> NeutralValues:
         return {"priority": (0,)}
@@ -43,9 +42,7 @@ class _ClassifyRequest(Parameters):
 
 class _ClassifyTextRequest(_ClassifyRequest):
     input: StringOrArray[Any]
-
-    def neutral_values(self) -> NeutralValues:
-        return {**super().neutral_values(), "add_special_tokens": (True,)}
+    add_special_tokens: bool = True
 
     @field_validator("input")
     @classmethod
@@ -81,7 +78,10 @@ class ClassifierRoutes:
         jobs: list[Job] = []
 
         def prepare() -> "Generation":
-            jobs.extend(handle.make_classifications(body.prompts(), task_id, "", body.cache_salt))
+            adds = not isinstance(body, _ClassifyTextRequest) or body.add_special_tokens
+            jobs.extend(
+                handle.make_classifications(body.prompts(), task_id, "", body.cache_salt, add_special_tokens=adds)
+            )
             return jobs[0].generation
 
         await self._context.submit(prepare, len(content), task_id)

@@ -18,9 +18,6 @@ from server.http.replies import error_event, error_reply
 
 logger = logging.getLogger("lora_cache")
 
-# A connection has this long to send each request's headers. It is longer than clients and load balancers usually keep
-# an idle connection, so that we do not close one just as they reuse it.
-IDLE_SECONDS = 75.0
 BACKLOG = 4096
 _LEAST_IDLE_SECONDS = 0.25  # A connection is safe for this long from being closed to make room for another.
 _RETRY_SECONDS = 0.02
@@ -96,7 +93,7 @@ class Connections:
         self._timers[listener] = self._loop.call_later(_RETRY_SECONDS, self._watch, listener)
 
     def _sweep(self) -> None:
-        self._close_idle(IDLE_SECONDS, most=len(self.open))
+        self._close_idle(self._config.timeout_keep_alive, most=len(self.open))
         self._timers[self] = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
     def _close_idle(self, seconds: float, most: int) -> bool:

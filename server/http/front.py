@@ -9,7 +9,7 @@ import uvicorn
 
 from server.access import Tls
 from server.context import ServerContext
-from server.http.connections import IDLE_SECONDS, Connections
+from server.http.connections import Connections
 from server.http.gate import MAX_HEADER_BYTES, Gate
 from server.limits import ConnectionLimits
 
@@ -32,7 +32,7 @@ class HttpFront:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=int(IDLE_SECONDS),
+            timeout_keep_alive=context.options.http_keep_alive,
             ssl_context_factory=None if tls is None else lambda *_: tls.server_context(),
         )
         self._config.load()

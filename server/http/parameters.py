@@ -41,6 +41,9 @@ _WANTED_TYPES = {
 
 # JSON does not tell 3.0 from 3, and some clients write every number as a float.
 Integer = Annotated[int, BeforeValidator(lambda value: int(value) if _is_whole_float(value) else value)]
+# A label is the caller's own, and asks nothing of a server. It is not kept, as it may be of any size.
+Label = Annotated[str, AfterValidator(lambda _: "")]
+Labels = Annotated[dict[str, Any], AfterValidator(lambda _: {})]
 # Validation stops at an array's first bad item, so that a huge array cannot cause a huge list of errors.
 Array = Annotated[list[T], Field(fail_fast=True)]
 StringOrArray = Annotated[

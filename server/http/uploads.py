@@ -1,6 +1,7 @@
 """The two ways in which an adapter arrives over HTTP: as a form, and as a path under --adapter-root."""
 
 import asyncio
+import logging
 import os
 from collections import deque
 from collections.abc import AsyncIterator
@@ -27,10 +28,12 @@ from lora_cache.errors import (
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from server.context import ServerContext
-from server.http.parameters import Parameters
+from server.http.parameters import NeutralValues, Parameters
 from server.http.replies import BadRequestError
 from server.limits import BODY_SECONDS
 from server.staging import UploadHeader
+
+logger = logging.getLogger("lora_cache")
 
 
 class LoadRequest(Parameters):
@@ -39,6 +42,10 @@ class LoadRequest(Parameters):
     lora_name: str
     lora_path: str
     load_inplace: bool = False
+    base_model_name: str = ""
+
+    def neutral_values(self) -> NeutralValues:
+        return {"is_3d_lora_weight": (False,)}
 
 
 class _FormFields(Parameters):
@@ -198,13 +205,26 @@ async def upload_path(context: ServerContext, body: LoadRequest) -> None:
         raise PermissionDeniedError("this server reads no adapters by path: start it with --adapter-root, or upload")
     task_id, engine = parse_task_id(label), context.engine
     root /= handle_of(engine).tenant  # A tenant reads only from the sub-folder that has its name.
-    name = label if task_id is None else ""
+    name, model = label if task_id is None else "", _served_name(context, body.base_model_name)
     try:
         await context.run_upload(
-            lambda: engine.upload_adapter(_files(root, path), lora_task_id=task_id, name=name, replace=replace)
+            lambda: engine.upload_adapter(
+                _files(root, path), lora_task_id=task_id, name=name, replace=replace, model=model
+            )
         )
     except AlreadyExistsError as error:  # This route calls `replace` by vLLM's name for it.
         raise AlreadyExistsError(str(error).replace("set replace (--replace)", "set load_inplace")) from None
+
+
+def _served_name(context: ServerContext, base_model_name: str) -> str:
+    """Returns the base model that a load names, either as it is served or by its hub name or folder."""
+    models = handle_of(context.engine).models
+    names = {model.checkpoint.name: model.name for model in models} | {model.name: model.name for model in models}
+    if base_model_name and base_model_name not in names and len(models) == 1:
+        # For vLLM this is only a label, and one model has many spellings. The adapter's shapes are still checked.
+        logger.warning("base_model_name is %.200r, but the adapter is loaded for %r", base_model_name, models[0].name)
+        return ""
+    return names.get(base_model_name, base_model_name)
 
 
 def _files(root: Path, folder: str) -> AdapterFiles:

@@ -119,7 +119,8 @@ class Exchange:
         held.callback(self._end, key)
 
         def submit() -> "Generation":
-            self._request = read_request(model, inputs, wanted, engine)
+            excludes_input = context.options.exclude_input_in_output
+            self._request = read_request(model, inputs, wanted, engine, excludes_input=excludes_input)
             if self._request.streaming and not on_stream:
                 raise InvalidArgumentError("streaming needs ModelStreamInfer: ModelInfer has one response")
             self._generation = generation = self._submit(engine, self._request, inputs)

@@ -34,8 +34,13 @@ class Request:
     outputs: Mapping[str, Spec]
 
 
-def read_request(model: Model, inputs: Mapping[str, Array], wanted: list[str], engine: "Engine") -> Request:
-    """Checks and reads the inputs. The contents of `lora_weights` and `lora_config` are left to the engine."""
+def read_request(
+    model: Model, inputs: Mapping[str, Array], wanted: list[str], engine: "Engine", *, excludes_input: bool
+) -> Request:
+    """Checks and reads the inputs. The contents of `lora_weights` and `lora_config` are left to the engine.
+
+    `excludes_input` is the server's default for `exclude_input_in_output`.
+    """
     _check_inputs(model, inputs)
 
     def scalar(*names: str, default: Any = None) -> Any:
@@ -86,7 +91,7 @@ def read_request(model: Model, inputs: Mapping[str, Array], wanted: list[str], e
         stop_sequences=stop_sequences,
         streaming=streaming,
         # A stream never repeats the prompt: TensorRT-LLM's clients put it in front themselves.
-        includes_prompt=not (streaming or scalar("exclude_input_in_output")),
+        includes_prompt=not (streaming or scalar("exclude_input_in_output", default=excludes_input)),
         outputs={
             name: spec for name, spec in model.outputs.items() if filled.get(name, True) and name in (wanted or [name])
         },

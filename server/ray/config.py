@@ -20,7 +20,7 @@ _Text = Annotated[str, Field(min_length=1)]
 
 _SIZES = ("device_cache", "device_memory", "host_cache", "watermark")
 _COUNTS = ("tensor_parallel", "max_model_len", "max_batch_size", "max_batch_tokens", "max_waiting_requests")
-_NUMBERS = (*_COUNTS, "port", "http_port", "grace_seconds")
+_NUMBERS = (*_COUNTS, "port", "http_port", "http_keep_alive", "grace_seconds")
 
 # These flags of `serve` are refused here, each with advice on what to do instead.
 _REFUSED = {
@@ -47,6 +47,9 @@ class Config(Settings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
+    public_metrics: bool = False
+    http_keep_alive: Annotated[int, Field(ge=1, le=86_400)] = 75
+    exclude_input_in_output: bool = False
     grace_seconds: Annotated[int, Field(ge=0, le=86_400)] = 25
     log_level: Literal["info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
@@ -76,6 +79,8 @@ def parse_config(args: dict[str, Any]) -> Config:
         raise InvalidArgumentError("args.adapter_store must be an absolute path, to one folder that every node mounts")
     if config.tenants is not None and not os.path.isabs(config.tenants):
         raise InvalidArgumentError("args.tenants must be an absolute path, to a file that every node has")
+    if config.tenants and config.public_metrics:
+        raise InvalidArgumentError("args.public_metrics cannot go with tenants: it would show each of them the others")
     if config.device not in ("auto", "cpu", "cuda", "cuda:0"):
         raise InvalidArgumentError("args.device must be auto, cpu or cuda: Ray picks each replica's GPUs")
     for name in _COUNTS:

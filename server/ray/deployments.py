@@ -19,6 +19,7 @@ import lora_cache
 from lora_cache.engine import handle_of
 from lora_cache.errors import LoraCacheError
 from server.commands.serve import allow_many_connections, build_fronts, reload_tenants
+from server.context import FrontOptions
 from server.gc_tuning import tune_gc_for_serving
 from server.logs import log_to_stderr, logging_in_background
 from server.ray.affinity import FAILED, Addresses, AffinityRouter, Report, report_of, routing_id
@@ -68,6 +69,7 @@ class _Server:
         self._grace_seconds = config.grace_seconds
         log_to_stderr(config.log_level.upper(), as_json=config.log_format == "json")
         allow_many_connections()
+        flags |= {name: getattr(config, name) for name in FrontOptions._fields}
         self._fronts = build_fronts(host, **access_flags(config, host), **flags)
         self._tenants, self._tenants_stamp = self._fronts.context.access.tenants, b""
 

@@ -59,7 +59,7 @@ class HttpRelay:
                     "Each replica has its own status page"
                 )
                 raise BadRequestError(message, code="unknown_url", http=404)
-            with self._context.admitted(request.headers.get("authorization"), admin=admin, in_drain=path == "/metrics"):
+            with self._context.admitted(request.headers.get("authorization"), admin=admin, scrape=path == "/metrics"):
                 if path == "/metrics":
                     page = await asyncio.to_thread(labelled_metrics, await self._get_from_each(request))
                     await Response(page, media_type=CONTENT_TYPE)(scope, receive, send)

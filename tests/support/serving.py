@@ -14,7 +14,7 @@ import lora_cache
 from lora_cache import Sampling
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
 from server.access import Access
-from server.context import ServerContext
+from server.context import FrontOptions, ServerContext
 from server.fronts import Fronts
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,11 +40,13 @@ def serving(model, *, api_key=None, admin_key=None, adapter_root=None, tls=None,
 
 
 @contextmanager
-def fronts_of(engine, adapter_root=None, *, api_key=None, admin_key=None, tls=None, client_tls=None):
+def fronts_of(engine, adapter_root=None, *, api_key=None, admin_key=None, tls=None, client_tls=None, **options):
     """Gives `address`, `http_url`, `http_address`, `fronts`, `context`, `engine`, a `client` that holds the strongest
     key, and a bare `channel` and `stub` that hold none. Any number of these may share an engine.
     """
-    context = ServerContext(Access(api_key, admin_key), adapter_root and adapter_root.resolve())
+    context = ServerContext(
+        Access(api_key, admin_key), adapter_root and adapter_root.resolve(), FrontOptions(**options)
+    )
     context.access.tenants = engine._admin.tenants
     with Fronts("127.0.0.1", 0, http_port=0, context=context, tls=tls) as fronts:
         fronts.serve(engine)

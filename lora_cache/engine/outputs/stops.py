@@ -23,12 +23,12 @@ def special_tokens_in(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, s
 class Stops:
     """Ends an answer at a stop string, whether its special tokens are generated as such or spelt out as text."""
 
-    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str], *, keep: bool = False) -> None:
         self._marks = {token_id: _mark(index) for index, token_id in enumerate(special_tokens)}
         marked = list(stops) if special_tokens else []
         for token_id, text in sorted(special_tokens.items(), key=lambda item: -len(item[1])):
             marked = [stop.replace(text, self._marks[token_id]) for stop in marked]
-        self._strings = StopStrings([*stops, *(stop for stop in marked if stop not in stops)])
+        self._strings = StopStrings([*stops, *(stop for stop in marked if stop not in stops)], keep=keep)
         self.stopped = False
 
     def fork(self) -> "Stops":

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
@@ -56,14 +57,20 @@ class Answer:
         self._choices: list[Choice] = []
         self._streaming = False
         self._encoding = asyncio.Lock()
+        self._created = int(time.time())
+
+    @cached_property
+    def _envelope(self) -> str:
+        """The fields that every event repeats, as an object that is left open. It needs a choice's first delta."""
+        request, kind = self._request, self._choice_kind
         envelope = {
-            "id": choice_kind.id_prefix + secrets.token_hex(12),
-            "object": choice_kind.event_object if request.stream else choice_kind.whole_object,
-            "created": int(time.time()),
+            "id": kind.id_prefix + (request.request_id or secrets.token_hex(12)),
+            "object": kind.event_object if request.stream else kind.whole_object,
+            "created": self._created,
             "model": request.model,
+            "system_fingerprint": max(choice.system_fingerprint for choice in self._choices),
         }
-        # The fields that every event repeats are encoded once. The object is left open for the event's own fields.
-        self._envelope = to_json(envelope).removesuffix("}")
+        return to_json(envelope).removesuffix("}")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Sends the reply. An error before the first token is raised, and no generation outlives this call."""

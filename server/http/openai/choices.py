@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from lora_cache.messages import Completion, Prompt
 from server.http.openai import logprobs
-from server.http.openai.requests import GenerationRequest
+from server.http.openai.requests import CompletionRequest, GenerationRequest
 from server.http.openai.spelling import Spelling, TextCursor, offsets_in_decoded, offsets_in_text
 
 if TYPE_CHECKING:
@@ -32,16 +32,19 @@ class Choice:
     ) -> None:
         self.index, self.generation = index, generation
         self.output_tokens = self.cached_tokens = 0
+        self.system_fingerprint = ""
         self.has_begun = False
         self._request, self._prompt, self._spellings = request, prompt, spellings
 
     @cached_property
     def _spelling(self) -> Spelling:
-        return self._spellings(self.generation.tokenizer)
+        spelling = self._spellings(self.generation.tokenizer)
+        return spelling.by_id() if self._request.return_tokens_as_token_ids else spelling
 
     def count(self, delta: Completion) -> None:
         """Adds a delta to the choice's usage."""
         self.output_tokens += len(delta.token_ids)
+        self.system_fingerprint = delta.system_fingerprint
         if delta.usage:
             self.cached_tokens = delta.usage.cached_prompt_tokens
 
@@ -70,6 +73,7 @@ class Choice:
 
 class CompletionChoice(Choice):
     id_prefix, whole_object, event_object = "cmpl-", "text_completion", "text_completion"
+    _request: CompletionRequest
 
     def _content(self, delta: Completion) -> dict[str, Any]:
         if self.has_begun:
@@ -84,9 +88,8 @@ class CompletionChoice(Choice):
         if (alternatives := self._request.alternatives) is None:
             return None
         scores = logprobs.answer_scores(delta, alternatives)
-        # An answer's text leaves special tokens out.
-        tokens = map(self._spelling.token, delta.token_ids)
-        offsets = [self._cursor.advance(b"" if token.is_special else token.utf8) for token in tokens]
+        tokens, skips = map(self._spelling.token, delta.token_ids), self._request.skip_special_tokens
+        offsets = [self._cursor.advance(b"" if token.is_special and skips else token.utf8) for token in tokens]
         if not with_prompt:
             return logprobs.for_completion(self._spelling, scores, offsets)
         prompt_ids = self.generation.prompt_ids
@@ -94,13 +97,14 @@ class CompletionChoice(Choice):
         return logprobs.for_completion(self._spelling, scores, self._prompt_offsets() + offsets, prompt_ids[:1])
 
     def _prompt_text(self) -> str:
-        if isinstance(self._prompt, str):
+        if isinstance(self._prompt, str) and not self._request.truncate_prompt_tokens:
             return self._prompt
         return self._spelling.tokenizer.decode(self.generation.prompt_ids, skip_special_tokens=False)
 
     def _prompt_offsets(self) -> list[int]:
-        if isinstance(self._prompt, str):
-            return offsets_in_text(self._spelling.tokenizer, self._prompt)
+        if isinstance(self._prompt, str) and not self._request.truncate_prompt_tokens:
+            adds = self._request.add_special_tokens
+            return offsets_in_text(self._spelling.tokenizer, self._prompt, add_special_tokens=adds)
         return offsets_in_decoded(self._spelling, self.generation.prompt_ids)
 
 
@@ -108,8 +112,11 @@ class ChatChoice(Choice):
     id_prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def reply_fields(self, first_delta: Completion) -> dict[str, Any]:
-        # A chat has only one prompt, so vLLM gives its log-probabilities once, beside the choices.
-        return self._prompt_logprobs(first_delta) if self.index == 0 else {}
+        # A chat has only one prompt, so vLLM gives its tokens and log-probabilities once, beside the choices.
+        if self.index:
+            return {}
+        token_ids = {"prompt_token_ids": self.generation.prompt_ids} if self._request.return_token_ids else {}
+        return token_ids | self._prompt_logprobs(first_delta)
 
     def _content(self, delta: Completion) -> dict[str, Any]:
         message = {"content": delta.text} if self.has_begun else {"role": "assistant", "content": delta.text}

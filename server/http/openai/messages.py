@@ -29,7 +29,13 @@ class Message(Parameters):
 
     def neutral_values(self) -> NeutralValues:
         # OpenAI's client adds these when it sends one of our answers back as history.
-        return {"annotations": ([],), "tool_calls": ([],)}
+        return {
+            "annotations": ([],),
+            "tool_calls": ([],),
+            "reasoning": ("",),
+            "reasoning_content": ("",),
+            "refusal": ("",),
+        }
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:

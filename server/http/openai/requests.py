@@ -1,14 +1,24 @@
 """OpenAI's completion and chat requests as pydantic models, and their translation into the engine's terms."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from lora_cache.messages import Prompt, Sampling
 from lora_cache.validation import MAX_TOP_LOGPROBS
+from server.caller import REQUEST_ID
 from server.http.openai.messages import ChatPrompt
-from server.http.parameters import Integer, NeutralValues, Parameters, StringOrArray, between
+from server.http.parameters import (
+    Integer,
+    Label,
+    Labels,
+    NeutralValues,
+    ParameterError,
+    Parameters,
+    StringOrArray,
+    between,
+)
 from server.http.replies import BadRequestError
 
 MAX_CHOICES = 256  # The limit is on `n` times the number of prompts.
@@ -36,6 +46,9 @@ class SamplingParameters(Parameters):
     allowed_token_ids: list[Any] = Field(default_factory=list)
     ignore_eos: bool = False
     logit_bias: dict[str, Any] = Field(default_factory=dict)
+    truncate_prompt_tokens: Annotated[Integer, between(-1, _MAX_TOKENS)] = 0
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     @field_validator("logit_bias")
     @classmethod
@@ -70,12 +83,16 @@ class GenerationRequest(SamplingParameters):
     """What completions and chats have in common. A request asks for `n` choices for each of its prompts."""
 
     n: Annotated[Integer, between(1, MAX_CHOICES)] = 1
-    # This is the caller's own label, which asks nothing of a server. It is not kept, as it may be of any size.
-    user: Annotated[str, AfterValidator(lambda _: "")] = ""
+    user: Label = ""
+    safety_identifier: Label = ""
+    prompt_cache_key: Label = ""  # This only hints at which prompts are alike, and the cache finds that out itself.
+    metadata: Labels = Field(default_factory=dict)
+    request_id: str = ""  # As in vLLM, the reply's `id` ends with it.
     stream_options: StreamOptions = StreamOptions()
     model: str
     cache_salt: str = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     stream: bool = False
     prompt_logprobs: Alternatives | None = None
 
@@ -83,14 +100,23 @@ class GenerationRequest(SamplingParameters):
         return {
             "bad_words": ([],),
             "best_of": (self.n, 1),
-            "include_stop_str_in_output": (False,),
+            "kwargs": ({},),
             "length_penalty": (1,),
             "priority": (0,),
+            "prompt_cache_retention": ("in_memory", "in-memory"),
             "response_format": ({"type": "text"},),
-            "skip_special_tokens": (True,),
+            "session_id": (-1,),
             "spaces_between_special_tokens": (True,),
+            "truncation_side": ("left",),
             "use_beam_search": (False,),
         }
+
+    @field_validator("request_id")
+    @classmethod
+    def _check_request_id(cls, request_id: str) -> str:
+        if request_id and not REQUEST_ID.fullmatch(request_id):
+            raise ParameterError(lambda param: f"{param} must be at most 256 printable ASCII characters")
+        return request_id
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -128,9 +154,10 @@ class CompletionPrompts(Parameters):
     """The parameters that decide the tokens of a completion's prompts."""
 
     prompt: StringOrArray[Any]
+    add_special_tokens: bool = True
 
     def neutral_values(self) -> NeutralValues:
-        return {"add_special_tokens": (True,), "suffix": ("",)}
+        return {"suffix": ("",)}
 
     @field_validator("prompt")
     @classmethod
@@ -145,6 +172,7 @@ class CompletionPrompts(Parameters):
 class CompletionRequest(GenerationRequest, CompletionPrompts):
     logprobs: Alternatives | None = None
     max_tokens: TokenCount = 16
+    max_completion_tokens: TokenCount | None = None  # lmdeploy's client sends this beside its default `max_tokens`.
     echo: bool = False
 
     def neutral_values(self) -> NeutralValues:
@@ -157,12 +185,15 @@ class CompletionRequest(GenerationRequest, CompletionPrompts):
             raise BadRequestError(message, "prompt")
         return self
 
+    def sampling_fields(self) -> dict[str, Any]:
+        return super().sampling_fields() | {"add_special_tokens": self.add_special_tokens}
+
     def prompts(self) -> list[Prompt]:
         return list(self.prompt)
 
     @property
     def token_limit(self) -> int:
-        return self.max_tokens
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
     def alternatives(self) -> int | None:
@@ -179,22 +210,29 @@ class ChatRequest(GenerationRequest, ChatPrompt):
     # By default a chat has no limit of its own, and may run to the model's length.
     max_tokens: TokenCount = _MAX_TOKENS
     max_completion_tokens: TokenCount = _MAX_TOKENS
+    tools: list[Any] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto"] = "auto"
 
     def neutral_values(self) -> NeutralValues:
         return {
             **GenerationRequest.neutral_values(self),
             **ChatPrompt.neutral_values(self),
+            "do_preprocess": (True,),
             "echo": (False,),
             "function_call": ("none", "auto"),
             "functions": ([],),
-            "metadata": ({},),
             "modalities": (["text"],),
             "parallel_tool_calls": (True, False),
             "service_tier": ("auto", "default"),
             "store": (False,),
-            "tool_choice": ("none", "auto"),
             "verbosity": ("medium",),
         }
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if self.tools and self.tool_choice != "none":
+            raise BadRequestError('tools are not supported, unless tool_choice is "none"', "tools")
+        return self
 
     @model_validator(mode="after")
     def _check_top_logprobs(self) -> Self:

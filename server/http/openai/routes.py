@@ -59,6 +59,7 @@ class OpenAiRoutes:
             "object": "model",
             "created": self._started_at,
             "owned_by": "lora-cache",
+            "root": self._bases[name].checkpoint.name,  # vLLM's benchmark loads its tokenizer from here.
             "parent": None,
             "max_model_len": self._bases[name].stats.max_model_len,
         }

@@ -1,6 +1,7 @@
 """Shows single tokens as text, and finds where each token starts in a text."""
 
 import codecs
+import copy
 import functools
 import re
 from collections.abc import Sequence
@@ -26,6 +27,12 @@ class Spelling:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self.tokenizer = tokenizer
         self.token = functools.lru_cache(1 << 15)(self._token)
+
+    def by_id(self) -> "Spelling":
+        """Returns a spelling that writes every token as `token_id:N`. The tokens keep their bytes."""
+        spelling = copy.copy(self)
+        spelling.token = functools.cache(lambda token_id: self.token(token_id)._replace(text=f"token_id:{token_id}"))
+        return spelling
 
     def _token(self, token_id: int) -> Token:
         # The token is decoded after a copy of itself, because a decoder may drop the space at the start of a text.
@@ -58,10 +65,10 @@ class TextCursor:
         return offset
 
 
-def offsets_in_text(tokenizer: "Tokenizer", text: str) -> list[int]:
+def offsets_in_text(tokenizer: "Tokenizer", text: str, *, add_special_tokens: bool = True) -> list[int]:
     """Returns where each token of a prompt starts in the text that was sent, which tokenising may have normalised."""
     offsets, covered = [], 0
-    for start, end in tokenizer.spans(text):
+    for start, end in tokenizer.spans(text, add_special_tokens=add_special_tokens):
         # A span may leave out its token's leading spaces. A token that was added, such as BOS, has the span (0, 0).
         after_last_word = covered + len(text[covered:start].rstrip())
         offsets.append(min(start, after_last_word) if end else covered)
@@ -72,6 +79,6 @@ def offsets_in_text(tokenizer: "Tokenizer", text: str) -> list[int]:
 def offsets_in_decoded(spelling: Spelling, token_ids: Sequence[int]) -> list[int]:
     """Returns where each token starts in the text that the ids decode to, special tokens included."""
     first = spelling.tokenizer.decode(token_ids[:1], skip_special_tokens=False)
-    drops_first_space = spelling.token(token_ids[0]).text == " " + first
+    drops_first_space = spelling.token(token_ids[0]).utf8 == f" {first}".encode()
     cursor = TextCursor(-1 if drops_first_space else 0)
     return [max(0, cursor.advance(spelling.token(token_id).utf8)) for token_id in token_ids]

@@ -17,7 +17,6 @@ from lora_cache.v1 import lora_cache_pb2 as pb
 from server import limits
 from server.grpc import front
 from server.grpc.front import SERVICE_NAME
-from server.http import connections
 from tests.server.http.clients import openai_client, start_post, web_client
 from tests.support.serving import ENDLESS, exactly, fronts_of, serve_process, wait_for_requests, wait_until
 
@@ -39,9 +38,8 @@ def endless(server):
 
 
 def test_connections_without_a_request_are_closed_and_busy_ones_are_not(server, monkeypatch):
-    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     monkeypatch.setattr(front, "HANDSHAKE_SECONDS", 0.5)
-    with fronts_of(server.engine) as own, contextlib.ExitStack() as held:
+    with fronts_of(server.engine, http_keep_alive=1) as own, contextlib.ExitStack() as held:
         sent = json.dumps(endless(server) | {"stream": False, "ignore_eos": True}).encode()
         held.enter_context(start_post(own, "/v1/chat/completions", sent))
         wait_for_requests(server.client, running=1)

@@ -69,7 +69,7 @@ def test_huge_grpc_lists_are_refused_before_they_become_objects(server, monkeypa
 
 def test_a_large_grpc_request_with_every_kind_of_field_reaches_the_engine(client):
     sampling = exactly(1, temperature=0.5, seed=2**63, stop=["a"], stop_token_ids=[258], logit_bias={5: -1.5})
-    with pytest.raises(InvalidArgumentError, match="the prompt has 160,000 tokens"):
+    with pytest.raises(InvalidArgumentError, match="too long: it has 160,000 tokens"):
         client.generate([258] * 160_000, lora_task_id=None, sampling=sampling, cache_salt="salt")
 
 

@@ -63,6 +63,7 @@ class Model(ScheduledModel):
 
     dtype = SimpleNamespace(itemsize=1)
     stats = SimpleNamespace(dtype="cells")
+    system_fingerprint = ""
     memory = SimpleNamespace(spec=SimpleNamespace(devices=1))
 
     def __init__(self, rig, index, block_bytes):
