@@ -69,6 +69,9 @@ class Lru:
         self._entries[entry] = None
         self.size_bytes += entry.size_bytes
 
+    def make_oldest(self, entry: Entry) -> None:
+        self._entries.move_to_end(entry, last=False)
+
     def discard(self, entry: Entry) -> None:
         if entry in self._entries:
             del self._entries[entry]

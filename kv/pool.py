@@ -59,6 +59,10 @@ class Pool:
         self.host.add(entry)
         self.host.pin(entry)
 
+    def evict_first(self, entry: Entry) -> None:
+        """Makes an adapter that is idle in the host tier the least recently used one there."""
+        self.host.idle_adapters.make_oldest(entry)
+
     def discard(self, entry: Entry) -> None:
         """Frees an entry in both tiers, now or when its copy ends. The entry must have no other pins."""
         entry.discarded = entry.copying

@@ -28,6 +28,7 @@ from lora_cache.messages import (
     Tier,
     ToolCall,
     Usage,
+    Version,
 )
 from lora_cache.security import Tls
 
@@ -63,6 +64,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "Usage",
+    "Version",
 ]
 
 # These are imported on first use, so that a client never imports torch and an engine never imports gRPC.

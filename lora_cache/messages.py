@@ -198,6 +198,17 @@ class Adapter:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Version:
+    """One set of weights in an adapter's history."""
+
+    digest: str
+    current: bool  # whether a request that gives no digest gets this one
+    uploaded_at: float | None  # in seconds since 1970, if a store has recorded it
+    size_bytes: int
+    max_rank: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class EntryStats:
     resident: int
     hits: int

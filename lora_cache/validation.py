@@ -1,5 +1,6 @@
 """Checks what callers send. The checks run in the caller's thread, before the engine sees the request."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -97,6 +98,13 @@ def check_salt(salt: object) -> str:
     if len(salt := check_text("cache_salt", salt)) > MAX_SALT_CHARACTERS:
         raise InvalidArgumentError(f"cache_salt has {len(salt):,} characters; the limit is {MAX_SALT_CHARACTERS:,}")
     return salt
+
+
+def check_digest(digest: object) -> str:
+    """Checks a digest that picks one of an adapter's versions. It may be empty, or cut short as listings show it."""
+    if not re.fullmatch("([0-9a-f]{8,64})?", text := check_text("a digest", digest)[:80].lower()):
+        raise InvalidArgumentError(f"a digest has 64 hex digits, of which the first 8 or more will do: not {text!r}")
+    return text
 
 
 def check_integer(name: str, value: object, limit: int = _MAX_UINT64) -> int:

@@ -28,6 +28,7 @@ from lora_cache.messages import (
     TierStats,
     ToolCall,
     Usage,
+    Version,
 )
 from lora_cache.v1 import lora_cache_pb2 as pb
 
@@ -82,12 +83,12 @@ def decode_tier(number: pb.Tier.ValueType) -> Tier | None:
 
 
 def encode_request(
-    prompt: Prompt, lora_task_id: int | None, sampling: Sampling | None, model: str, cache_salt: str
+    prompt: Prompt, lora_task_id: int | None, sampling: Sampling | None, model: str, cache_salt: str, digest: str = ""
 ) -> pb.GenerateRequest:
     request = pb.GenerateRequest(lora_task_id=None if lora_task_id is None else task_id(lora_task_id))
     with encoding("the prompt"):
         request.MergeFrom(_encode_prompt(prompt))
-    for name, value in (("model", model), ("cache_salt", cache_salt)):
+    for name, value in (("model", model), ("cache_salt", cache_salt), ("adapter_digest", digest)):
         with encoding(name):
             request.MergeFrom(pb.GenerateRequest(**{name: value}))  # type: ignore[arg-type]
     if sampling is not None:
@@ -101,9 +102,11 @@ def encode_request(
     return request
 
 
-def encode_classify_request(prompt: Prompt, lora_task_id: int, model: str, cache_salt: str) -> pb.ClassifyRequest:
+def encode_classify_request(
+    prompt: Prompt, lora_task_id: int, model: str, cache_salt: str, digest: str = ""
+) -> pb.ClassifyRequest:
     # A ClassifyRequest is a GenerateRequest without its sampling, so the same bytes stand for both.
-    request = encode_request(prompt, lora_task_id, None, model, cache_salt)
+    request = encode_request(prompt, lora_task_id, None, model, cache_salt, digest)
     return pb.ClassifyRequest.FromString(request.SerializeToString())
 
 
@@ -303,6 +306,14 @@ def decode_adapter(message: pb.Adapter) -> Adapter:
         pinned_in=decode_tier(message.pinned_in),
         warnings=tuple(message.warnings),
     )
+
+
+def encode_history(versions: list[Version]) -> pb.GetAdapterHistoryResponse:
+    return pb.GetAdapterHistoryResponse(versions=[pb.Version(**vars(version)) for version in versions])
+
+
+def decode_history(message: pb.GetAdapterHistoryResponse) -> list[Version]:
+    return [_decode(Version, each, uploaded_at=each.uploaded_at or None) for each in message.versions]
 
 
 def encode_usage(tenants: list[TenantUsage]) -> pb.GetUsageResponse:

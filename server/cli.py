@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-adapters_app = typer.Typer(help="Upload, list, delete, pin and check adapters.", rich_markup_mode=None)
+adapters_app = typer.Typer(help="Upload, list, change and check adapters.", rich_markup_mode=None)
 
 
 def _print_version(asked: bool) -> None:
@@ -46,6 +46,9 @@ app.add_typer(adapters_app, name="adapters")
 adapters_app.command()(adapters.upload)
 adapters_app.command("list")(adapters.list_adapters)
 adapters_app.command()(adapters.delete)
+adapters_app.command()(adapters.history)
+adapters_app.command()(adapters.rollback)
+adapters_app.command()(adapters.rename)
 adapters_app.command()(adapters.pin)
 adapters_app.command()(adapters.unpin)
 adapters_app.command()(check.check)

@@ -7,6 +7,7 @@ from kv.entry import Extent
 from kv.pool import Outcome, Pool
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.departures import Departures
+from lora_cache.catalog.history import find_version, with_digest
 from lora_cache.catalog.names import AdapterSlot, Names, check_name
 from lora_cache.catalog.pins import Pins
 from lora_cache.catalog.residency import Residency
@@ -48,20 +49,23 @@ class Catalog:
     def list(self, after: int | None = None, limit: int | None = None, owner: str | None = None) -> list[Adapter]:
         return [self.describe(slot) for slot in self.names.page(after, limit, owner)]
 
-    def known_version(self, lora_task_id: int) -> AdapterVersion | None:
+    def known_version(self, lora_task_id: int, digest: str = "") -> AdapterVersion | None:
         """Returns the version that a new request would get, even during an upload. Any thread may call this."""
         upload = self.host_upload  # read first, because an upload that ends meanwhile is among the names by then
         if upload and upload.version.lora_task_id == lora_task_id:
             return upload.version
+        if digest:
+            return next(iter(with_digest(self.names.versions(lora_task_id), digest)), None)
         return self.names.version(lora_task_id)
 
     def known_model(self, lora_task_id: int) -> ScheduledModel | None:
         version = self.known_version(lora_task_id)
         return version.model if version else None
 
-    def usable_version(self, lora_task_id: int, now: float) -> AdapterVersion:
-        """Returns the id's current version, or raises unless that is in the host tier or can be read into it."""
-        version = self.names.slot(lora_task_id, now).version
+    def usable_version(self, lora_task_id: int, now: float, digest: str = "") -> AdapterVersion:
+        """Returns the id's current version, or the one with this digest, if it is in the host tier or can be read."""
+        slot = self.names.slot(lora_task_id, now)
+        version = find_version(slot, digest) if digest else slot.version
         if not version.resident:
             self.check_readable(version)
         return version
@@ -77,15 +81,18 @@ class Catalog:
         owner: Owner = OPERATOR,
     ) -> int:
         """Checks an upload's name, its size and its owner's quota, and returns the key that it will have."""
+        self.check_name(name)
+        self.residency.check_size(description.size_bytes, model)
+        key = self.names.pick_id(name, owner.name) if lora_task_id is None else adapter_key(owner.name, lora_task_id)
+        self.check_quota(owner, description.size_bytes, self.names.version(key))
+        return key
+
+    def check_name(self, name: str) -> None:
         check_name(name)
         if any(name == each.name for each in self.models):
             raise InvalidArgumentError(f"{name!r} names the base model, which would answer instead: choose another")
-        self.residency.check_size(description.size_bytes, model)
-        key = self.names.pick_id(name, owner.name) if lora_task_id is None else adapter_key(owner.name, lora_task_id)
-        self._check_quota(owner, description.size_bytes, self.names.version(key))
-        return key
 
-    def _check_quota(self, owner: Owner, size_bytes: int, replaced: AdapterVersion | None) -> None:
+    def check_quota(self, owner: Owner, size_bytes: int, replaced: AdapterVersion | None) -> None:
         """Refuses an upload that takes its owner past its quota. One that is past it already may still shrink."""
         held_bytes, growth = (
             self.names.bytes_by_owner[owner.name],
@@ -97,20 +104,38 @@ class Catalog:
                 f"{owner.max_adapter_bytes} that it may (max_adapter_bytes): delete one of its adapters first"
             )
 
-    def install(self, version: AdapterVersion, name: str) -> None:
-        """Makes a version the one that new requests get. If the id is pinned, `pins.begin_replace` comes first."""
-        old = self.names.version(version.lora_task_id)
+    def install(self, version: AdapterVersion, name: str, earlier: Sequence[AdapterVersion] = ()) -> None:
+        """Makes a version the one that new requests get, and keeps only the `earlier` ones beside it.
+
+        If the id is pinned, `pins.begin_replace` comes first.
+        """
+        before = self.names.versions(version.lora_task_id)
         self.pins.finish_replace(version)
-        self.names.put(version, name)
-        if old:
+        self.names.put(version, name, earlier)
+        for old in before[:1]:
+            self.residency.set_aside(old)
+        for old in before[1:]:
             self.residency.free_if_unused(old)
+
+    def check_rename(self, lora_task_id: int, name: str, now: float, *, replace: bool) -> None:
+        self.names.slot(lora_task_id, now)
+        if not name:
+            raise InvalidArgumentError("the new name is empty")
+        self.check_name(name)
+        self.names.check_name_is_free(lora_task_id, name, replace=replace)
+
+    def rename(self, lora_task_id: int, name: str, now: float) -> None:
+        slot = self.names.slot(lora_task_id, now)
+        self.departures.record(lora_task_id, slot.name, now, f"renamed to {name!r}")
+        self.names.put(slot.version, name, slot.earlier)  # This forgets the departure of all but the old name.
 
     def delete(self, lora_task_id: int, now: float, how: str = "deleted", why: str = "") -> None:
         """Removes an id. Accepted requests finish on its version, and later ones are told `how` and `why` it went."""
-        version = self.names.slot(lora_task_id, now).version
+        slot = self.names.slot(lora_task_id, now)
         self.pins.unpin(lora_task_id)
         self.names.remove(lora_task_id, now, how, why)
-        self.residency.free_if_unused(version)
+        for version in (slot.version, *slot.earlier):
+            self.residency.free_if_unused(version)
 
     def pin(self, lora_task_id: int, tier: Tier | None, now: float) -> None:
         """Pins an id, or unpins it if `tier` is None. A device pin starts to load before the next step."""

@@ -1,7 +1,7 @@
 """Which version each task id and name stands for, and which ids the server may still pick."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -29,16 +29,18 @@ class AdapterSlot:
 
     version: AdapterVersion
     name: str = ""
+    earlier: Sequence[AdapterVersion] = ()  # the kept versions, the last to have served first
 
 
 class Names:
     """The table of task ids and names. Each owner has its own of both, and its own count of picked ids.
 
-    Any thread may call `version`, `name_of`, `known_id` and `is_claimed`, which only look keys up.
+    Any thread may call `version`, `versions`, `name_of`, `known_id` and `is_claimed`, which only look keys up.
     """
 
     def __init__(self, departures: Departures) -> None:
         self.bytes_by_owner: Counter[str] = Counter()  # the sizes of the current versions
+        self.kept_bytes_by_owner: Counter[str] = Counter()  # the sizes of the earlier ones
         self._departures = departures
         self._slots: dict[int, AdapterSlot] = {}
         self._sorted_ids = SortedSet()
@@ -68,6 +70,11 @@ class Names:
     def version(self, lora_task_id: int) -> AdapterVersion | None:
         slot = self._slots.get(lora_task_id)
         return slot.version if slot else None
+
+    def versions(self, lora_task_id: int) -> list[AdapterVersion]:
+        """Returns the id's current version and then its kept ones, or none if there is no such id."""
+        slot = self._slots.get(lora_task_id)
+        return [slot.version, *slot.earlier] if slot else []
 
     def name_of(self, lora_task_id: int) -> str:
         slot = self._slots.get(lora_task_id)
@@ -113,24 +120,28 @@ class Names:
             )
         if replace:
             return
-        if (holder := self._ids_by_name.get((version.owner, name), lora_task_id)) != lora_task_id:
-            raise AlreadyExistsError(
-                f"the name {name!r} belongs to adapter {holder}: set replace (--replace) to take it over"
-            )
+        self.check_name_is_free(lora_task_id, name, replace=False)
         if slot and not same_weights:
             named = f" ({slot.name!r})" if slot.name else ""
             raise AlreadyExistsError(
                 f"adapter {lora_task_id}{named} holds other weights: set replace (--replace) to swap them"
             )
 
-    def put(self, version: AdapterVersion, name: str) -> None:
+    def check_name_is_free(self, lora_task_id: int, name: str, *, replace: bool) -> None:
+        """Raises unless the id may take the name."""
+        self._refuse_other_model(owned := (owner_of(lora_task_id), name), AlreadyExistsError)
+        if not replace and (holder := self._ids_by_name.get(owned, lora_task_id)) != lora_task_id:
+            raise AlreadyExistsError(
+                f"the name {name!r} belongs to adapter {holder}: set replace (--replace) to take it over"
+            )
+
+    def put(self, version: AdapterVersion, name: str, earlier: Sequence[AdapterVersion] = ()) -> None:
         """Makes the version current. A name is taken from any id that has it; an empty one keeps the id's own."""
         lora_task_id = version.lora_task_id
-        old = self.version(lora_task_id)
-        self.bytes_by_owner[version.owner] += version.size_bytes - (old.size_bytes if old else 0)
-        slot = self._slots.setdefault(lora_task_id, AdapterSlot(version))
-        slot.version.current = False
-        slot.version, version.current = version, True
+        if old := self._slots.get(lora_task_id):
+            self._count(old, held=False)
+        slot = self._slots[lora_task_id] = AdapterSlot(version, old.name if old else "", earlier)
+        self._count(slot, held=True)
         self._sorted_ids.add(lora_task_id)
         if name:
             if (holder := self.known_id(name, version.owner)) is not None:
@@ -148,11 +159,19 @@ class Names:
 
     def remove(self, lora_task_id: int, now: float, how: str, why: str) -> None:
         slot = self._slots.pop(lora_task_id)
-        slot.version.current = False
+        self._count(slot, held=False)
         self._sorted_ids.remove(lora_task_id)
-        self.bytes_by_owner[slot.version.owner] -= slot.version.size_bytes
         self._ids_by_name.pop((slot.version.owner, slot.name), None)
         self._departures.record(lora_task_id, slot.name, now, how, why)
+
+    def _count(self, slot: AdapterSlot, *, held: bool) -> None:
+        """Marks a slot's versions as they enter or leave the table, and updates their owner's sums."""
+        owner, sign = slot.version.owner, 1 if held else -1
+        slot.version.current = held
+        self.bytes_by_owner[owner] += sign * slot.version.size_bytes
+        for version in slot.earlier:
+            version.kept = held
+            self.kept_bytes_by_owner[owner] += sign * version.size_bytes
 
     # Picking ids.
 

@@ -16,7 +16,7 @@ class CopiesInFlightError(ResourceExhaustedError):
 
 
 class Residency:
-    """Counts the users of each version. A version is freed when it is no longer current and its last user has gone."""
+    """Counts the users of each version. A version is freed when it is neither current nor kept, and has no user."""
 
     def __init__(self, pool: Pool) -> None:
         self.leases: dict[Lease, None] = {}  # oldest first
@@ -56,10 +56,25 @@ class Residency:
         self.free_if_unused(version)
 
     def free_if_unused(self, version: AdapterVersion) -> None:
-        if not (version.current or version.requests or version.host_references):
+        if not (version.current or version.kept or version.requests or version.host_references):
             self._pool.discard(version)
             if version.record and not version.retired_by_replica:
                 self._retired.append(version.record)
+
+    def set_aside(self, version: AdapterVersion) -> None:
+        """Frees the bytes of a version that has just been replaced, unless it is in use. Kept files stay."""
+        if version.kept and not (version.requests or version.host_references or version.copying):
+            self._pool.discard(version)
+        self.free_if_unused(version)
+
+    def is_free(self, size_bytes: int) -> bool:
+        """Whether the host tier can take this many bytes without evicting anything."""
+        return size_bytes <= self._pool.host.ledger.free_bytes
+
+    def evict_first(self, version: AdapterVersion) -> None:
+        """Makes a version that nobody has used the next adapter to leave the host tier."""
+        if not version.host_pins and version.on_host:
+            self._pool.evict_first(version)
 
     def take_retired(self) -> list[Record]:
         """Returns the records of the versions freed since the last call. Nothing will read their files again."""

@@ -16,6 +16,7 @@ class AdapterVersion(Entry):
         "current",
         "description",
         "host_references",
+        "kept",
         "lora_task_id",
         "model",
         "owner",
@@ -37,6 +38,7 @@ class AdapterVersion(Entry):
         self.description = description
         self.placed = PlacedAdapter(description.layout, self.offsets, description.labels)
         self.current = False  # whether new requests for the task id get this version
+        self.kept = False  # whether it has been replaced, but stays in the id's history
         self.requests = 0  # the accepted requests, including those in the disk queue
         self.host_references = 0  # the requests, upload, disk read and pin that keep it in the host tier
 
@@ -54,6 +56,11 @@ class AdapterVersion(Entry):
     def stored(self) -> bool:
         """Whether the version is in a store, even if it is damaged there."""
         return bool(self.record or self.read_error)
+
+    @property
+    def digests(self) -> list[str]:
+        """Its digest as it is served, if that is known yet, and then the one that it had under another dtype."""
+        return [*filter(None, (self.description.digest, *(self.record.digests.values() if self.record else ())))]
 
     def set_description(self, description: AdapterDescription) -> None:
         """Gives a stored version its layout. Until its files are read, only its size is known."""

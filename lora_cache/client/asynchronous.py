@@ -11,7 +11,7 @@ import grpc
 from lora_cache import wire
 from lora_cache.adapters.sources import AdapterSource
 from lora_cache.client.blocking import Client
-from lora_cache.client.common import Listing, Target, join, pin_request
+from lora_cache.client.common import Listing, Target, join, pin_request, rename_request, rollback_request
 from lora_cache.errors import RequestCancelledError
 from lora_cache.messages import (
     Adapter,
@@ -22,6 +22,7 @@ from lora_cache.messages import (
     Sampling,
     TenantUsage,
     Tier,
+    Version,
     deadline_seconds,
 )
 from lora_cache.security import Tls
@@ -96,8 +97,9 @@ class AsyncClient:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> AsyncRemoteGeneration:
-        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt)
+        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt, adapter_digest)
         with self._target.calling():
             call = self._stub.GenerateStream(request, timeout=deadline_seconds(timeout), metadata=self._target.metadata)
         return AsyncRemoteGeneration(call, self._target)
@@ -111,8 +113,9 @@ class AsyncClient:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Completion:
-        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt)
+        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt, adapter_digest)
         return wire.decode_completion(await self._call(self._stub.Generate, request, deadline_seconds(timeout)))
 
     async def stream(
@@ -124,18 +127,32 @@ class AsyncClient:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> AsyncGenerator[Completion, None]:
         generation = self.submit(
-            prompt, lora_task_id=lora_task_id, sampling=sampling, model=model, cache_salt=cache_salt, timeout=timeout
+            prompt,
+            lora_task_id=lora_task_id,
+            sampling=sampling,
+            model=model,
+            cache_salt=cache_salt,
+            timeout=timeout,
+            adapter_digest=adapter_digest,
         )
         async with aclosing(generation.__aiter__()) as deltas:
             async for delta in deltas:
                 yield delta
 
     async def classify(
-        self, prompt: Prompt, *, lora_task_id: int, model: str = "", cache_salt: str = "", timeout: float | None = None
+        self,
+        prompt: Prompt,
+        *,
+        lora_task_id: int,
+        model: str = "",
+        cache_salt: str = "",
+        timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Classification:
-        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt)
+        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt, adapter_digest)
         return wire.decode_classification(await self._call(self._stub.Classify, request, deadline_seconds(timeout)))
 
     async def upload_adapter(
@@ -168,6 +185,17 @@ class AsyncClient:
 
     async def delete_adapter(self, lora_task_id: int) -> None:
         await self._call(self._stub.DeleteAdapter, pb.DeleteAdapterRequest(lora_task_id=wire.task_id(lora_task_id)))
+
+    async def adapter_history(self, lora_task_id: int) -> list[Version]:
+        request = pb.GetAdapterHistoryRequest(lora_task_id=wire.task_id(lora_task_id))
+        return wire.decode_history(await self._call(self._stub.GetAdapterHistory, request))
+
+    async def rollback_adapter(self, lora_task_id: int, *, digest: str = "") -> Adapter:
+        return wire.decode_adapter(await self._call(self._stub.RollbackAdapter, rollback_request(lora_task_id, digest)))
+
+    async def rename_adapter(self, lora_task_id: int, name: str, *, replace: bool = False) -> Adapter:
+        request = rename_request(lora_task_id, name, replace)
+        return wire.decode_adapter(await self._call(self._stub.RenameAdapter, request))
 
     async def pin_adapter(self, lora_task_id: int, tier: Tier = Tier.DEVICE) -> Adapter:
         return wire.decode_adapter(await self._call(self._stub.PinAdapter, pin_request(lora_task_id, tier)))

@@ -7,7 +7,7 @@ import grpc
 
 from lora_cache import wire
 from lora_cache.adapters.sources import AdapterSource
-from lora_cache.client.common import Listing, Target, join, open_upload, pin_request
+from lora_cache.client.common import Listing, Target, join, open_upload, pin_request, rename_request, rollback_request
 from lora_cache.errors import RequestCancelledError
 from lora_cache.messages import (
     Adapter,
@@ -18,6 +18,7 @@ from lora_cache.messages import (
     Sampling,
     TenantUsage,
     Tier,
+    Version,
     deadline_seconds,
 )
 from lora_cache.security import Tls
@@ -68,9 +69,10 @@ class Client:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> RemoteGeneration:
         """Starts a request and returns at once. The server's refusal comes from the first read."""
-        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt)
+        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt, adapter_digest)
         with self._target.calling():
             call = self._stub.GenerateStream(request, timeout=deadline_seconds(timeout), metadata=self._target.metadata)
         return RemoteGeneration(call, self._target)
@@ -84,9 +86,10 @@ class Client:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Completion:
         """Returns the whole answer. Without `lora_task_id`, the base model answers."""
-        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt)
+        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt, adapter_digest)
         return wire.decode_completion(self._call(self._stub.Generate, request, deadline_seconds(timeout)))
 
     def stream(
@@ -98,17 +101,31 @@ class Client:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Generator[Completion, None, None]:
         """Yields the answer piece by piece. The request starts at the first read, and leaving the loop cancels it."""
         yield from self.submit(
-            prompt, lora_task_id=lora_task_id, sampling=sampling, model=model, cache_salt=cache_salt, timeout=timeout
+            prompt,
+            lora_task_id=lora_task_id,
+            sampling=sampling,
+            model=model,
+            cache_salt=cache_salt,
+            timeout=timeout,
+            adapter_digest=adapter_digest,
         )
 
     def classify(
-        self, prompt: Prompt, *, lora_task_id: int, model: str = "", cache_salt: str = "", timeout: float | None = None
+        self,
+        prompt: Prompt,
+        *,
+        lora_task_id: int,
+        model: str = "",
+        cache_salt: str = "",
+        timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Classification:
         """Returns what a classifier or a reward model says of the prompt."""
-        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt)
+        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt, adapter_digest)
         return wire.decode_classification(self._call(self._stub.Classify, request, deadline_seconds(timeout)))
 
     def upload_adapter(
@@ -138,6 +155,20 @@ class Client:
     def delete_adapter(self, lora_task_id: int) -> None:
         """Deletes an adapter. Requests that the server has already accepted still finish on it."""
         self._call(self._stub.DeleteAdapter, pb.DeleteAdapterRequest(lora_task_id=wire.task_id(lora_task_id)))
+
+    def adapter_history(self, lora_task_id: int) -> list[Version]:
+        """Returns the adapter's current version, and then its kept ones, the last to have served first."""
+        request = pb.GetAdapterHistoryRequest(lora_task_id=wire.task_id(lora_task_id))
+        return wire.decode_history(self._call(self._stub.GetAdapterHistory, request))
+
+    def rollback_adapter(self, lora_task_id: int, *, digest: str = "") -> Adapter:
+        """Serves the version before the current one again, or the one with this digest. The current one is kept."""
+        return wire.decode_adapter(self._call(self._stub.RollbackAdapter, rollback_request(lora_task_id, digest)))
+
+    def rename_adapter(self, lora_task_id: int, name: str, *, replace: bool = False) -> Adapter:
+        """Gives the adapter another name. With `replace`, it takes the name from any adapter that has it."""
+        request = rename_request(lora_task_id, name, replace)
+        return wire.decode_adapter(self._call(self._stub.RenameAdapter, request))
 
     def pin_adapter(self, lora_task_id: int, tier: Tier = Tier.DEVICE) -> Adapter:
         """Loads the adapter into a tier and keeps it there until it is unpinned."""

@@ -15,7 +15,7 @@ from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableE
 from lora_cache.messages import Adapter, Completion, Tier
 from lora_cache.security import Tls, check_key, is_loopback
 from lora_cache.v1 import lora_cache_pb2 as pb
-from lora_cache.validation import check_text
+from lora_cache.validation import check_digest, check_text
 from lora_cache.wire import task_id, whole_number
 
 UPLOAD_CHUNK_BYTES = 1 << 20
@@ -89,6 +89,15 @@ def _is_this_machine(host: str) -> bool:
 def pin_request(lora_task_id: int, tier: Tier) -> pb.PinAdapterRequest:
     with wire.encoding("tier"):
         return pb.PinAdapterRequest(lora_task_id=task_id(lora_task_id), tier=wire.encode_tier(Tier(tier)))
+
+
+def rollback_request(lora_task_id: int, digest: str) -> pb.RollbackAdapterRequest:
+    return pb.RollbackAdapterRequest(lora_task_id=task_id(lora_task_id), digest=check_digest(digest))
+
+
+def rename_request(lora_task_id: int, name: str, replace: bool) -> pb.RenameAdapterRequest:
+    name = check_text("name", name)
+    return pb.RenameAdapterRequest(lora_task_id=task_id(lora_task_id), name=name, replace=bool(replace))
 
 
 def join(deltas: Sequence[pb.GenerateResponse]) -> Completion:

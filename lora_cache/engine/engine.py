@@ -14,6 +14,7 @@ from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.history import MAX_KEPT_VERSIONS
 from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.view import AdapterView
@@ -25,14 +26,24 @@ from lora_cache.engine.model import ServedModel, read_chat_template, served_name
 from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.executor.start import start_executor
 from lora_cache.memory_plan import check_available, describe, plan_memory
-from lora_cache.messages import Adapter, CacheStats, Classification, Completion, Prompt, Sampling, TenantUsage, Tier
+from lora_cache.messages import (
+    Adapter,
+    CacheStats,
+    Classification,
+    Completion,
+    Prompt,
+    Sampling,
+    TenantUsage,
+    Tier,
+    Version,
+)
 from lora_cache.models.checkpoint import Checkpoint, model_names
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.settings import Settings
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
 from lora_cache.tenants import TenantsFile
-from lora_cache.validation import check_integer, check_text
+from lora_cache.validation import check_digest, check_integer, check_text
 
 logger = logging.getLogger("lora_cache")
 
@@ -46,8 +57,9 @@ class Engine:
     `model` is a hub name or a folder, or a list of them. The keyword arguments are `serve`'s flags: `device`, `dtype`,
     `kernels`, `tensor_parallel`, `device_cache`, `device_memory`, `host_cache`, `watermark`, `max_model_len`,
     `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, `chat_template`, `served_model_name`, and
-    `adapter_store`: a folder in which adapters outlast eviction and restarts. With `shared_store`, other engines may
-    use that folder at the same time. `tenants` is the file that names the parties for which `as_tenant` can act.
+    `adapter_store`: a folder in which adapters outlast eviction and restarts, with `keep_versions` earlier versions
+    of each. With `shared_store`, other engines may use that folder at the same time.
+    `tenants` is the file that names the parties for which `as_tenant` can act.
     """
 
     def __init__(
@@ -56,6 +68,7 @@ class Engine:
         *,
         adapter_store: str | PathLike[str] | None = None,
         shared_store: bool = False,
+        keep_versions: int = 0,
         tenants: str | PathLike[str] | TenantsFile | None = None,
         **settings: Any,
     ) -> None:
@@ -63,6 +76,8 @@ class Engine:
             raise TypeError(f"Engine() has no setting named {min(unknown)!r}")
         if shared_store and adapter_store is None:
             raise InvalidArgumentError("--shared-store needs --adapter-store")
+        if check_integer("keep_versions", keep_versions, MAX_KEPT_VERSIONS) and adapter_store is None:
+            raise InvalidArgumentError("--keep-versions needs --adapter-store")
         tenants = tenants if isinstance(tenants, TenantsFile | None) else TenantsFile(tenants)
         checkpoints = [Checkpoint(name) for name in model_names(model)]
         chosen = Settings(**settings)
@@ -98,7 +113,9 @@ class Engine:
             for each in models:
                 each.identify()
             self._loop.start()
-            admin = AdapterAdmin(self._loop, catalog, scheduler.disk_queue, models, store, shared)
+            admin = AdapterAdmin(
+                self._loop, catalog, scheduler.disk_queue, models, store, shared, keep_versions=keep_versions
+            )
             self._admin = AdapterView(admin, catalog, self._loop, tenants)
             undo.pop_all()
         self._handle = EngineHandle(memory, models, pool, catalog, scheduler, self._loop, self._admin)
@@ -124,9 +141,10 @@ class Engine:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Generation:
         """Starts a request without waiting for it. A refusal may come from here or from the first read."""
-        job = self._handle.make_job(prompt, lora_task_id, sampling, model, cache_salt, timeout)
+        job = self._handle.make_job(prompt, lora_task_id, sampling, model, cache_salt, timeout, digest=adapter_digest)
         self._loop.submit(job)
         return job.generation
 
@@ -139,10 +157,20 @@ class Engine:
         yield from self.submit(prompt, **options)
 
     def classify(
-        self, prompt: Prompt, *, lora_task_id: int, model: str = "", cache_salt: str = "", timeout: float | None = None
+        self,
+        prompt: Prompt,
+        *,
+        lora_task_id: int,
+        model: str = "",
+        cache_salt: str = "",
+        timeout: float | None = None,
+        adapter_digest: str = "",
     ) -> Classification:
         """Returns what a classifier or a reward model says of the prompt."""
-        return self._handle.submit_classification(prompt, lora_task_id, model, cache_salt, timeout).classification()
+        generation = self._handle.submit_classification(
+            prompt, lora_task_id, model, cache_salt, timeout, adapter_digest
+        )
+        return generation.classification()
 
     def upload_adapter(
         self,
@@ -177,6 +205,18 @@ class Engine:
     def delete_adapter(self, lora_task_id: int) -> None:
         """Deletes an adapter. Accepted requests finish on it, and its bytes are freed after the last of them."""
         self._admin.delete(_task_id(lora_task_id))
+
+    def adapter_history(self, lora_task_id: int) -> list[Version]:
+        """Returns the adapter's current version, and then its kept ones, the last to have served first."""
+        return [*self._admin.history(_task_id(lora_task_id))]
+
+    def rollback_adapter(self, lora_task_id: int, *, digest: str = "") -> Adapter:
+        """Serves the version before the current one again, or the one with this digest. The current one is kept."""
+        return self._admin.roll_back(_task_id(lora_task_id), check_digest(digest))
+
+    def rename_adapter(self, lora_task_id: int, name: str, *, replace: bool = False) -> Adapter:
+        """Gives the adapter another name. With `replace`, it takes the name from any adapter that has it."""
+        return self._admin.rename(_task_id(lora_task_id), check_text("name", name), replace=bool(replace))
 
     def pin_adapter(self, lora_task_id: int, tier: Tier | str = Tier.DEVICE) -> Adapter:
         """Loads the adapter into a tier and keeps it there until it is unpinned."""

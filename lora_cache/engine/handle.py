@@ -32,7 +32,7 @@ from lora_cache.owners import owner_of
 from lora_cache.scheduler.group import Group
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.scheduler.tenant import Tenant
-from lora_cache.validation import check_integer, check_salt, check_sampling
+from lora_cache.validation import check_digest, check_integer, check_salt, check_sampling
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -97,20 +97,23 @@ class EngineHandle:
         served = ", ".join(repr(model.name) for model in self.models)
         raise NotFoundError(f"the model {name!r:.200} is not served here; only {served}")
 
-    def find_description(self, lora_task_id: int | None, model: ServedModel | None = None) -> AdapterDescription | None:
+    def find_description(
+        self, lora_task_id: int | None, model: ServedModel | None = None, digest: str = ""
+    ) -> AdapterDescription | None:
         """Describes the adapter that a request would get now, if there is one, and if it is for this model."""
-        version = None if lora_task_id is None else self._catalog.known_version(self._admin.key(lora_task_id))
+        version = None if lora_task_id is None else self._catalog.known_version(self._admin.key(lora_task_id), digest)
         return version.description if version and model in (None, version.model) else None
 
     def template_lane(self, lora_task_id: int | None) -> Hashable | None:
         """Returns who is to wait if this adapter's chat template is slow: its tenant, or else the adapter alone.
 
-        It returns None if the adapter has no template of its own.
+        It returns None if no version of the adapter has a template of its own.
         """
-        adapter = self.find_description(lora_task_id)
-        if lora_task_id is None or not (adapter and adapter.text and adapter.text.chat_template):
+        if lora_task_id is None:
             return None
-        return owner_of(self._admin.key(lora_task_id)) or lora_task_id
+        versions = self._catalog.known_version(key := self._admin.key(lora_task_id)), *self._catalog.names.versions(key)
+        texts = (version.description.text for version in versions if version)
+        return (owner_of(key) or lora_task_id) if any(text and text.chat_template for text in texts) else None
 
     def make_job(
         self,
@@ -121,6 +124,7 @@ class EngineHandle:
         cache_salt: str = "",
         timeout: float | None = None,
         *,
+        digest: str = "",
         brings_weights: bool = False,
     ) -> Job:
         """Checks and tokenises a request, in the caller's thread."""
@@ -128,7 +132,9 @@ class EngineHandle:
         task_id = None if lora_task_id is None else check_integer("lora_task_id", lora_task_id)
         served = self.find_model(model, task_id)
         timeout = deadline_seconds(timeout)
-        adapter = None if brings_weights else self.find_description(task_id, served)
+        if (digest := digest and check_digest(digest)) and task_id is None:
+            raise InvalidArgumentError("adapter_digest picks a version of an adapter, but the request names no adapter")
+        adapter = None if brings_weights else self.find_description(task_id, served, digest)
         tokenizer, vocab_size = served.tokenizer_for(adapter), served.vocab_size_for(adapter)
         if task_id is not None and adapter is None and not tokenizer.has_template and is_chat(prompt):
             # The adapter may have had a template, so its absence is the error that the caller can mend.
@@ -154,6 +160,7 @@ class EngineHandle:
             lora_task_id=key,
             adapter_name="" if key is None else self._catalog.names.name_of(key),
             tenant=Tenant(limits.name, limits.weight, limits.max_requests) if limits else None,
+            digest=digest,
             call_id=self._call_id,
             salt=f"{self.tenant}/{check_salt(cache_salt)}",  # No name has a slash, so no salt reaches another's KV.
             sampling=sampling,
@@ -167,7 +174,7 @@ class EngineHandle:
             brought_weights=brings_weights,
             checked_for=adapter,
             remake=lambda old: self._take_over(
-                old, self.make_job(prompt, task_id, old.sampling, served.name, cache_salt)
+                old, self.make_job(prompt, task_id, old.sampling, served.name, cache_salt, digest=digest)
             ),
         )
 
@@ -187,19 +194,20 @@ class EngineHandle:
         sampling: Sampling,
         model: str,
         salt: str,
+        digest: str = "",
     ) -> list[Job]:
         """Returns a job for each of several answers to each prompt, in that order, to be started with `submit_jobs`."""
         jobs: list[Job] = []
         group = Group() if len(prompts) * choices > 1 else None
         without_lists = replace(sampling, logit_bias={}, stop=(), stop_token_ids=())
         for prompt in prompts:
-            first = self.make_job(prompt, lora_task_id, without_lists if jobs else sampling, model, salt)
+            first = self.make_job(prompt, lora_task_id, without_lists if jobs else sampling, model, salt, digest=digest)
             if not jobs:
                 self._scheduler.fairness.check_call_fits(len(prompts) * choices, first.tenant)
             elif first.checked_for is jobs[0].checked_for:
                 first.adopt_sampling(jobs[0])
             else:  # The adapter has just been replaced, and may have other tokens.
-                first = self.make_job(prompt, lora_task_id, sampling, model, salt)
+                first = self.make_job(prompt, lora_task_id, sampling, model, salt, digest=digest)
             first.group = group
             jobs.append(first)
             for index in range(1, choices):
@@ -222,10 +230,11 @@ class EngineHandle:
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
+        digest: str = "",
     ) -> Generation:
         """Starts a request for a classifier. The generation's `classification` gives the answer."""
         timeout = deadline_seconds(timeout)
-        (job,) = self.make_classifications([prompt], lora_task_id, model, cache_salt)
+        (job,) = self.make_classifications([prompt], lora_task_id, model, cache_salt, digest)
         job.deadline = None if timeout is None else job.arrived_at + timeout
         self._loop.submit(job)
         return job.generation
@@ -236,13 +245,14 @@ class EngineHandle:
         lora_task_id: int | None,
         model: str,
         salt: str,
+        digest: str = "",
         *,
         add_special_tokens: bool = True,
     ) -> list[Job]:
         """Returns a job that classifies each prompt, to be started with `submit_jobs`."""
         prompts = [without_generation_prompt(prompt) for prompt in prompts]
         sampling = Sampling(prompt_only=True, add_special_tokens=add_special_tokens)
-        jobs = self.make_choices(prompts, 1, lora_task_id, sampling, model, salt)
+        jobs = self.make_choices(prompts, 1, lora_task_id, sampling, model, salt, digest)
         for job in jobs:
             job.classifies = True
             drop_padding(job.prompt_ids, self.models[job.model.index].pad_token_id_for(job.checked_for))

@@ -41,6 +41,7 @@ class Job:
     group: Group | None = None  # the other requests of the same call
     choice_index: int = 0  # among the answers to its prompt
     adapter_name: str = ""  # as it was when the request came
+    digest: str = ""  # of the version that it asks for, or empty for the current one
     call_id: str = ""  # the request id that a front has returned to its client
     special_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in its stop strings
     classifies: bool = False

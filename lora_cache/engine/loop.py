@@ -314,6 +314,7 @@ class Loop:
                 model=job.model,
                 max_tokens=job.max_tokens,
                 lora_task_id=job.lora_task_id,
+                digest=job.digest,
                 salt=job.salt,
                 scores_prompt=job.sampling.prompt_logprobs,
                 tenant=job.tenant,

@@ -81,6 +81,7 @@ class Scheduler:
         lora_task_id: int | None,
         salt: str,
         now: float,
+        digest: str = "",
         scores_prompt: bool = False,
         tenant: Tenant | None = None,
         group: Group | None = None,
@@ -88,7 +89,7 @@ class Scheduler:
         """Accepts a request that is sure to finish, or raises. `max_tokens` is lowered to what the tier can hold."""
         if not prompt_ids:
             raise InvalidArgumentError("the prompt has no tokens")
-        version = self._find_version(lora_task_id, now)
+        version = self._find_version(lora_task_id, digest, now)
         if version and version.model is not model:
             raise InvalidArgumentError(
                 f"adapter {lora_task_id} belongs to the model {version.model.name!r}, not {model.name!r}"
@@ -357,9 +358,9 @@ class Scheduler:
 
     # Acceptance.
 
-    def _find_version(self, lora_task_id: int | None, now: float) -> AdapterVersion | None:
+    def _find_version(self, lora_task_id: int | None, digest: str, now: float) -> AdapterVersion | None:
         try:
-            return None if lora_task_id is None else self._catalog.usable_version(lora_task_id, now)
+            return None if lora_task_id is None else self._catalog.usable_version(lora_task_id, now, digest)
         except NotFoundError:
             count_adapter_lookup(self._pool, None)
             raise

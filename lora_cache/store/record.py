@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import sys
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from lora_cache.owners import adapter_key
@@ -41,12 +41,22 @@ class Record:
     labels: int = 0
     invocation_tokens: list[int] = field(default_factory=list)
     uploaded_at: float | None = None  # in seconds since 1970; version 1 did not record it
-    history: list[dict[str, Any]] = field(default_factory=list)  # the earlier records of this id, newest first
+    history: list[dict[str, Any]] = field(default_factory=list)  # its kept versions, the last to have served first
 
     @property
     def folders(self) -> list[str]:
         """The folders under weights/ that this record needs."""
         return [self.folder, *(earlier["folder"] for earlier in self.history)]
+
+    @property
+    def version_fields(self) -> dict[str, Any]:
+        """The fields that describe the weights rather than the task id. They are one entry of a `history`."""
+        return _of_version(vars(self))
+
+    @property
+    def earlier(self) -> list["Record"]:
+        """A record for each kept version."""
+        return [replace(self, **_of_version(entry), history=[]) for entry in self.history]
 
     @property
     def key(self) -> int:
@@ -59,6 +69,11 @@ class Record:
 
 
 _FIELDS = [each.name for each in fields(Record)]
+_VERSION_FIELDS = {*_FIELDS} - {"lora_task_id", "owner", "name", "name_claim", "pinned_in", "history"}
+
+
+def _of_version(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in _VERSION_FIELDS}
 
 
 def decode(data: bytes, lora_task_id: int) -> Record | None:

@@ -77,7 +77,8 @@ class Store:
     def put(self, files: AdapterFiles, checked: Stamp, lora_task_id: int, name: str, **fields: Any) -> Record:
         """Stores an adapter, unless its files have changed since they were `checked`.
 
-        The id keeps its pin, and its name if none is given. Its old folder stays until `remove_folder`.
+        The id keeps its pin, and its name if none is given. It keeps only the versions that `fields` has as
+        its `history`, but the folders of the others stay until `remove_folder`.
         """
         folder, old = self._weights / uuid.uuid4().hex, self.records.get(lora_task_id)
         with explain_write_errors(), contextlib.ExitStack() as undo:
@@ -89,7 +90,6 @@ class Store:
                     owner=owner_of(lora_task_id),
                     **self._name_fields(lora_task_id, name),
                     pinned_in=old.pinned_in if old else "",
-                    history=old.history if old else [],
                     uploaded_at=time.time(),
                     folder=folder.name,
                     config_sha256=write_file(folder / CONFIG, [files.config]),
@@ -112,6 +112,12 @@ class Store:
         if (record := replace(old, **self._name_fields(lora_task_id, name), pinned_in=pinned_in)) != old:
             with explain_write_errors():
                 self._commit(record, contextlib.ExitStack())
+
+    def roll_back(self, version: Record, history: list[dict[str, Any]]) -> None:
+        """Makes a kept version its id's current one. No file of weights is written."""
+        record = replace(self.records[version.key], **version.version_fields, history=history)
+        with explain_write_errors():
+            self._commit(record, contextlib.ExitStack())
 
     def delete(self, lora_task_id: int) -> None:
         """Deletes a record without writing a byte, so even on a full disk. Its folder stays until `remove_folder`."""

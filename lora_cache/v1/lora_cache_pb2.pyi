@@ -98,6 +98,7 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
     """Absent for the base model. Zero is a task id like any other."""
     prompt: _builtins.str
@@ -105,6 +106,8 @@ class GenerateRequest(_message.Message):
     """The base model. Empty means the adapter's own, or else the first model served."""
     cache_salt: _builtins.str
     """Requests with different salts never share cached KV."""
+    adapter_digest: _builtins.str
+    """Asks for the version of the adapter whose digest begins with these 8 to 64 hex digits. Empty means the current one."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -121,10 +124,11 @@ class GenerateRequest(_message.Message):
         sampling: Global___Sampling | None = ...,
         model: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
+        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "adapter_digest", b"adapter_digest", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lora_task_id: _TypeAlias = _typing.Literal["lora_task_id"]  # noqa: Y015
     _WhichOneofArgType__lora_task_id: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id"]  # noqa: Y015
@@ -574,10 +578,12 @@ class ClassifyRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
     prompt: _builtins.str
     model: _builtins.str
     cache_salt: _builtins.str
+    adapter_digest: _builtins.str
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -591,10 +597,11 @@ class ClassifyRequest(_message.Message):
         chat: Global___Chat | None = ...,
         model: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
+        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "prompt", b"prompt", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "adapter_digest", b"adapter_digest", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lora_task_id: _TypeAlias = _typing.Literal["lora_task_id"]  # noqa: Y015
     _WhichOneofArgType__lora_task_id: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id"]  # noqa: Y015
@@ -947,6 +954,130 @@ class PinAdapterRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PinAdapterRequest: _TypeAlias = PinAdapterRequest  # noqa: Y015
+
+@_typing.final
+class GetAdapterHistoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LORA_TASK_ID_FIELD_NUMBER: _builtins.int
+    lora_task_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        lora_task_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_task_id", b"lora_task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAdapterHistoryRequest: _TypeAlias = GetAdapterHistoryRequest  # noqa: Y015
+
+@_typing.final
+class GetAdapterHistoryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Version]:
+        """The current version, and then the kept ones, the last to have served first."""
+
+    def __init__(
+        self,
+        *,
+        versions: _abc.Iterable[Global___Version] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["versions", b"versions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAdapterHistoryResponse: _TypeAlias = GetAdapterHistoryResponse  # noqa: Y015
+
+@_typing.final
+class Version(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    CURRENT_FIELD_NUMBER: _builtins.int
+    UPLOADED_AT_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_RANK_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    current: _builtins.bool
+    uploaded_at: _builtins.float
+    """In seconds since 1970. Absent unless a store has recorded it."""
+    size_bytes: _builtins.int
+    max_rank: _builtins.int
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        current: _builtins.bool = ...,
+        uploaded_at: _builtins.float | None = ...,
+        size_bytes: _builtins.int = ...,
+        max_rank: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_uploaded_at", b"_uploaded_at", "uploaded_at", b"uploaded_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_uploaded_at", b"_uploaded_at", "current", b"current", "digest", b"digest", "max_rank", b"max_rank", "size_bytes", b"size_bytes", "uploaded_at", b"uploaded_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__uploaded_at: _TypeAlias = _typing.Literal["uploaded_at"]  # noqa: Y015
+    _WhichOneofArgType__uploaded_at: _TypeAlias = _typing.Literal["_uploaded_at", b"_uploaded_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uploaded_at) -> _WhichOneofReturnType__uploaded_at | None: ...
+
+Global___Version: _TypeAlias = Version  # noqa: Y015
+
+@_typing.final
+class RollbackAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LORA_TASK_ID_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    lora_task_id: _builtins.int
+    digest: _builtins.str
+    """The first 8 to 64 digits of the version's digest. Empty means the version that served before the current one."""
+    def __init__(
+        self,
+        *,
+        lora_task_id: _builtins.int = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "lora_task_id", b"lora_task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackAdapterRequest: _TypeAlias = RollbackAdapterRequest  # noqa: Y015
+
+@_typing.final
+class RenameAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LORA_TASK_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
+    lora_task_id: _builtins.int
+    name: _builtins.str
+    replace: _builtins.bool
+    """Take the name from any adapter that has it."""
+    def __init__(
+        self,
+        *,
+        lora_task_id: _builtins.int = ...,
+        name: _builtins.str = ...,
+        replace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_task_id", b"lora_task_id", "name", b"name", "replace", b"replace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenameAdapterRequest: _TypeAlias = RenameAdapterRequest  # noqa: Y015
 
 @_typing.final
 class GetCacheStatsRequest(_message.Message):

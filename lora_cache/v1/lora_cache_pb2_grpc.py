@@ -83,6 +83,21 @@ class LoraCacheStub(object):
                 request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.PinAdapterRequest.SerializeToString,
                 response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.FromString,
                 _registered_method=True)
+        self.GetAdapterHistory = channel.unary_unary(
+                '/lora_cache.v1.LoraCache/GetAdapterHistory',
+                request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetAdapterHistoryRequest.SerializeToString,
+                response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetAdapterHistoryResponse.FromString,
+                _registered_method=True)
+        self.RollbackAdapter = channel.unary_unary(
+                '/lora_cache.v1.LoraCache/RollbackAdapter',
+                request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.RollbackAdapterRequest.SerializeToString,
+                response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.FromString,
+                _registered_method=True)
+        self.RenameAdapter = channel.unary_unary(
+                '/lora_cache.v1.LoraCache/RenameAdapter',
+                request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.RenameAdapterRequest.SerializeToString,
+                response_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.FromString,
+                _registered_method=True)
         self.GetCacheStats = channel.unary_unary(
                 '/lora_cache.v1.LoraCache/GetCacheStats',
                 request_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetCacheStatsRequest.SerializeToString,
@@ -160,6 +175,25 @@ class LoraCacheServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetAdapterHistory(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackAdapter(self, request, context):
+        """Serves a kept version again. The version that it replaces is kept in its turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenameAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCacheStats(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -214,6 +248,21 @@ def add_LoraCacheServicer_to_server(servicer, server):
             'PinAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.PinAdapter,
                     request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.PinAdapterRequest.FromString,
+                    response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.SerializeToString,
+            ),
+            'GetAdapterHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAdapterHistory,
+                    request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetAdapterHistoryRequest.FromString,
+                    response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.GetAdapterHistoryResponse.SerializeToString,
+            ),
+            'RollbackAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackAdapter,
+                    request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.RollbackAdapterRequest.FromString,
+                    response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.SerializeToString,
+            ),
+            'RenameAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenameAdapter,
+                    request_deserializer=lora__cache_dot_v1_dot_lora__cache__pb2.RenameAdapterRequest.FromString,
                     response_serializer=lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.SerializeToString,
             ),
             'GetCacheStats': grpc.unary_unary_rpc_method_handler(
@@ -451,6 +500,87 @@ class LoraCache(object):
             target,
             '/lora_cache.v1.LoraCache/PinAdapter',
             lora__cache_dot_v1_dot_lora__cache__pb2.PinAdapterRequest.SerializeToString,
+            lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAdapterHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lora_cache.v1.LoraCache/GetAdapterHistory',
+            lora__cache_dot_v1_dot_lora__cache__pb2.GetAdapterHistoryRequest.SerializeToString,
+            lora__cache_dot_v1_dot_lora__cache__pb2.GetAdapterHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lora_cache.v1.LoraCache/RollbackAdapter',
+            lora__cache_dot_v1_dot_lora__cache__pb2.RollbackAdapterRequest.SerializeToString,
+            lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenameAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lora_cache.v1.LoraCache/RenameAdapter',
+            lora__cache_dot_v1_dot_lora__cache__pb2.RenameAdapterRequest.SerializeToString,
             lora__cache_dot_v1_dot_lora__cache__pb2.Adapter.FromString,
             options,
             channel_credentials,

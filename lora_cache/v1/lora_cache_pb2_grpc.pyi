@@ -55,6 +55,10 @@ class LoraCacheStub:
     """Requests already accepted finish on the adapter; its bytes are freed after the last of them."""
     PinAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.PinAdapterRequest, _lora_cache_pb2.Adapter]
     """Loads the adapter into a tier and keeps it there until it is unpinned."""
+    GetAdapterHistory: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetAdapterHistoryRequest, _lora_cache_pb2.GetAdapterHistoryResponse]
+    RollbackAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.RollbackAdapterRequest, _lora_cache_pb2.Adapter]
+    """Serves a kept version again. The version that it replaces is kept in its turn."""
+    RenameAdapter: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.RenameAdapterRequest, _lora_cache_pb2.Adapter]
     GetCacheStats: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetCacheStatsRequest, _lora_cache_pb2.CacheStats]
     GetUsage: _grpc.UnaryUnaryMultiCallable[_lora_cache_pb2.GetUsageRequest, _lora_cache_pb2.GetUsageResponse]
     """A tenant gets its own usage, and the operator gets everybody's."""
@@ -86,6 +90,10 @@ class LoraCacheAsyncStub(LoraCacheStub):
     """Requests already accepted finish on the adapter; its bytes are freed after the last of them."""
     PinAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.PinAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
     """Loads the adapter into a tier and keeps it there until it is unpinned."""
+    GetAdapterHistory: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetAdapterHistoryRequest, _lora_cache_pb2.GetAdapterHistoryResponse]  # type: ignore[assignment]
+    RollbackAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.RollbackAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
+    """Serves a kept version again. The version that it replaces is kept in its turn."""
+    RenameAdapter: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.RenameAdapterRequest, _lora_cache_pb2.Adapter]  # type: ignore[assignment]
     GetCacheStats: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetCacheStatsRequest, _lora_cache_pb2.CacheStats]  # type: ignore[assignment]
     GetUsage: _aio.UnaryUnaryMultiCallable[_lora_cache_pb2.GetUsageRequest, _lora_cache_pb2.GetUsageResponse]  # type: ignore[assignment]
     """A tenant gets its own usage, and the operator gets everybody's."""
@@ -162,6 +170,28 @@ class LoraCacheServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lora_cache_pb2.Adapter, _abc.Awaitable[_lora_cache_pb2.Adapter]]:
         """Loads the adapter into a tier and keeps it there until it is unpinned."""
+
+    @_abc_1.abstractmethod
+    def GetAdapterHistory(
+        self,
+        request: _lora_cache_pb2.GetAdapterHistoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lora_cache_pb2.GetAdapterHistoryResponse, _abc.Awaitable[_lora_cache_pb2.GetAdapterHistoryResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def RollbackAdapter(
+        self,
+        request: _lora_cache_pb2.RollbackAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lora_cache_pb2.Adapter, _abc.Awaitable[_lora_cache_pb2.Adapter]]:
+        """Serves a kept version again. The version that it replaces is kept in its turn."""
+
+    @_abc_1.abstractmethod
+    def RenameAdapter(
+        self,
+        request: _lora_cache_pb2.RenameAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lora_cache_pb2.Adapter, _abc.Awaitable[_lora_cache_pb2.Adapter]]: ...
 
     @_abc_1.abstractmethod
     def GetCacheStats(

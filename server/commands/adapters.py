@@ -1,7 +1,8 @@
-"""`lora-cache adapters upload`, `list`, `delete`, `pin` and `unpin`."""
+"""`lora-cache adapters upload`, `list`, `delete`, `history`, `rollback`, `rename`, `pin` and `unpin`."""
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,7 +14,7 @@ from lora_cache.messages import Adapter, Tier
 from lora_cache.units import format_bytes
 from lora_cache.validation import parse_task_id
 from lora_cache.wire import MAX_PAGE_SIZE
-from server.commands.options import AsJson, BaseModel, Connect, find_task_id, with_client
+from server.commands.options import AdapterDigest, AsJson, BaseModel, Connect, find_task_id, with_client
 from server.terminal import console, one_line, print_error, print_warning
 
 if TYPE_CHECKING:
@@ -143,6 +144,43 @@ def delete(connect: Connect, adapter: IdOrName) -> None:
     with connect() as client:
         client.delete_adapter(lora_task_id := find_task_id(client, adapter))
     print(f"Deleted task {lora_task_id}")
+
+
+@with_client
+def history(connect: Connect, adapter: IdOrName, as_json: AsJson = False) -> None:
+    """List an adapter's versions: the current one, and then those that a rollback can bring back."""
+    with connect() as client:
+        versions = client.adapter_history(find_task_id(client, adapter))
+    if as_json:
+        return print(json.dumps([*map(vars, versions)], indent=2))
+    print(f"{'DIGEST':12}  {'UPLOADED':20}  {'RANK':>4}  {'SIZE':>10}")
+    for each in versions:
+        uploaded = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(each.uploaded_at)) if each.uploaded_at else ""
+        size, mark = format_bytes(each.size_bytes), "  current" * each.current
+        print(f"{each.digest[:12]:12}  {uploaded:20}  {each.max_rank:4}  {size:>10}{mark}")
+
+
+@with_client
+def rollback(connect: Connect, adapter: IdOrName, digest: AdapterDigest = "") -> None:
+    """Serve an adapter's previous version again, or the one that --digest names."""
+    with connect() as client:
+        restored = client.rollback_adapter(find_task_id(client, adapter), digest=digest)
+    print(f"Rolled {_label(restored)} back to {restored.digest[:12] or 'its previous version'}")
+    for warning in restored.warnings:
+        print_warning(f"{_label(restored)}: {warning}")
+
+
+@with_client
+def rename(
+    connect: Connect,
+    adapter: IdOrName,
+    name: Annotated[str, Argument(metavar="NAME", help="The new name.")],
+    replace: Annotated[bool, Option("--replace", help="Take the name from any adapter that has it.")] = False,
+) -> None:
+    """Give an adapter another name. It keeps its task id, its pin and its versions."""
+    with connect() as client:
+        renamed = client.rename_adapter(find_task_id(client, adapter), name, replace=replace)
+    print(f"Renamed task {renamed.lora_task_id} to {one_line(renamed.name)}")
 
 
 @with_client

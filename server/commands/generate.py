@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Prompt, Sampling
-from server.commands.options import AsJson, BaseModel, Connect, find_task_id, with_client
+from server.commands.options import AdapterDigest, AsJson, BaseModel, Connect, find_task_id, with_client
 from server.terminal import printable
 
 
@@ -20,6 +20,7 @@ def generate(
     adapter: Annotated[
         str | None, Option("--id", metavar="ADAPTER", help="A task id or a name. Without it, the base model answers.")
     ] = None,
+    digest: AdapterDigest = "",
     model: BaseModel = "",
     chat: Annotated[bool, Option("--chat", help="Send the text as a user's message, in the chat template.")] = False,
     max_tokens: Annotated[int, Option("--max-tokens", metavar="N", min=0, help="0 takes the server's default.")] = 0,
@@ -37,7 +38,9 @@ def generate(
     )
     with connect() as client:
         lora_task_id = None if adapter is None else find_task_id(client, adapter)
-        generation = client.submit(request, lora_task_id=lora_task_id, sampling=sampling, model=model)
+        generation = client.submit(
+            request, lora_task_id=lora_task_id, sampling=sampling, model=model, adapter_digest=digest
+        )
         if as_json:
             print(json.dumps(dataclasses.asdict(generation.result()), indent=2))
             return

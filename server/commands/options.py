@@ -28,6 +28,9 @@ DEFAULT_SERVER = f"{DEFAULT_HOST}:{DEFAULT_PORT}"
 Command = Callable[..., None]
 Connect = Callable[[], "Client"]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+AdapterDigest = Annotated[
+    str, Option("--digest", metavar="DIGEST", help="One of the adapter's kept versions.", show_default=False)
+]
 BaseModel = Annotated[
     str, Option("--model", metavar="MODEL", help="The base model, if the server has several.", show_default=False)
 ]

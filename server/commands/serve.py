@@ -124,6 +124,9 @@ def serve(
     shared_store: Annotated[
         bool, Option("--shared-store", help="Let other servers use the same --adapter-store.")
     ] = False,
+    keep_versions: Annotated[
+        int, Option(metavar="N", min=0, help="Keep this many replaced versions of each adapter in the store.")
+    ] = 0,
     grace_seconds: Annotated[
         int, Option(metavar="N", min=0, max=86_400, help="How long calls under way may take after SIGTERM.")
     ] = 25,
@@ -146,7 +149,14 @@ def serve(
         from lora_cache import Engine
 
         engine = last.enter_context(
-            Engine(models, adapter_store=adapter_store, shared_store=shared_store, tenants=tenants, **vars(settings))
+            Engine(
+                models,
+                adapter_store=adapter_store,
+                shared_store=shared_store,
+                keep_versions=keep_versions,
+                tenants=tenants,
+                **vars(settings),
+            )
         )
         _load_adapters(engine, adapters)
         tune_gc_for_serving()

@@ -52,7 +52,9 @@ class LoraCacheService:
 
             def submit() -> "Generation":
                 prompt = wire.decode_prompt(request)
-                return handle_of(engine).submit_classification(prompt, task_id, request.model, request.cache_salt)
+                return handle_of(engine).submit_classification(
+                    prompt, task_id, request.model, request.cache_salt, digest=request.adapter_digest
+                )
 
             generation = await self._context.submit(submit, request.ByteSize(), task_id)
             release_body()
@@ -73,6 +75,7 @@ class LoraCacheService:
                 sampling=wire.decode_sampling(request.sampling),
                 model=request.model,
                 cache_salt=request.cache_salt,
+                adapter_digest=request.adapter_digest,
             )
 
         generation = await self._context.submit(submit, request.ByteSize(), task_id)
@@ -131,6 +134,28 @@ class LoraCacheService:
             return wire.encode_adapter(
                 await self._context.run_adapter_call(engine.pin_adapter, request.lora_task_id, tier)
             )
+
+    @rpc
+    async def GetAdapterHistory(self, request: pb.GetAdapterHistoryRequest, call: Call) -> pb.GetAdapterHistoryResponse:
+        with self._context.call(authorization(call)) as engine:
+            versions = await self._context.run_adapter_call(engine.adapter_history, request.lora_task_id)
+        return wire.encode_history(versions)
+
+    @rpc
+    async def RollbackAdapter(self, request: pb.RollbackAdapterRequest, call: Call) -> pb.Adapter:
+        with self._context.call(authorization(call), admin=True) as engine:
+            adapter = await self._context.run_adapter_call(
+                engine.rollback_adapter, request.lora_task_id, digest=request.digest
+            )
+        return wire.encode_adapter(adapter)
+
+    @rpc
+    async def RenameAdapter(self, request: pb.RenameAdapterRequest, call: Call) -> pb.Adapter:
+        with self._context.call(authorization(call), admin=True) as engine:
+            adapter = await self._context.run_adapter_call(
+                engine.rename_adapter, request.lora_task_id, request.name, replace=request.replace
+            )
+        return wire.encode_adapter(adapter)
 
     @rpc
     async def GetCacheStats(self, request: pb.GetCacheStatsRequest, call: Call) -> pb.CacheStats:

@@ -1,14 +1,16 @@
-"""The routes that list, upload and delete adapters: ours under /v1/adapters, and vLLM's two."""
+"""The routes that list, upload and change adapters: ours under /v1/adapters, and vLLM's two."""
 
 from typing import Annotated, Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from lora_cache.engine import handle_of
 from lora_cache.messages import Adapter
 from lora_cache.validation import parse_task_id
 from lora_cache.wire import DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE
 from server.context import ServerContext
+from server.http.body import parse_body, read_body
 from server.http.names import find_adapter, find_task_id, model_name_of
 from server.http.parameters import Integer, Parameters, between
 from server.http.replies import json_reply, with_task_id_as_text
@@ -25,6 +27,15 @@ class _ListQuery(Parameters):
 class _UnloadRequest(Parameters):
     lora_name: str
     lora_int_id: Integer = 0  # This is vLLM's own number for the adapter. There too, only the name decides.
+
+
+class _RollbackRequest(Parameters):
+    digest: str = ""
+
+
+class _RenameRequest(Parameters):
+    name: str
+    replace: bool = False
 
 
 class AdapterRoutes:
@@ -50,6 +61,28 @@ class AdapterRoutes:
         name = request.path_params["name"]
         await self._delete(name)
         return json_reply({"id": name, "object": "adapter", "deleted": True})
+
+    async def history(self, request: Request) -> Response:
+        engine, name = self._context.engine, request.path_params["name"]
+        if handle_of(engine).known_task_id(whole := f"{name}/history") is not None:  # An adapter has this very name.
+            return json_reply(self._describe(await find_adapter(self._context, whole)))
+        task_id = await find_task_id(engine, name, latest=True)
+        versions = await self._context.run_adapter_call(engine.adapter_history, task_id)
+        return json_reply({"object": "list", "data": [{"object": "version"} | vars(each) for each in versions]})
+
+    async def rollback(self, request: Request) -> Response:
+        Parameters.parse(dict(request.query_params))  # A digest in the query must not be passed over.
+        content, engine = await read_body(request), self._context.engine
+        body = await parse_body(request, content, _RollbackRequest.parse) if content else _RollbackRequest()
+        task_id = await find_task_id(engine, request.path_params["name"], latest=True)
+        adapter = await self._context.run_adapter_call(engine.rollback_adapter, task_id, digest=body.digest)
+        return json_reply(self._describe(adapter))
+
+    async def rename(self, request: Request) -> Response:
+        body, engine = await _RenameRequest.read(request), self._context.engine
+        task_id = await find_task_id(engine, request.path_params["name"], latest=True)
+        adapter = await self._context.run_adapter_call(engine.rename_adapter, task_id, body.name, replace=body.replace)
+        return json_reply(self._describe(adapter))
 
     async def load(self, request: Request) -> Response:
         body = await LoadRequest.read(request)

@@ -29,6 +29,7 @@ MAX_INPUTS = 256
 class _ClassifyRequest(Parameters):
     model: str
     use_activation: bool = True  # Without it, `probs` holds the logits.
+    adapter_digest: str = ""
     cache_salt: str = ""
     user: Label = ""
     request_id: Label = ""
@@ -80,7 +81,9 @@ class ClassifierRoutes:
         def prepare() -> "Generation":
             adds = not isinstance(body, _ClassifyTextRequest) or body.add_special_tokens
             jobs.extend(
-                handle.make_classifications(body.prompts(), task_id, "", body.cache_salt, add_special_tokens=adds)
+                handle.make_classifications(
+                    body.prompts(), task_id, "", body.cache_salt, body.adapter_digest, add_special_tokens=adds
+                )
             )
             return jobs[0].generation
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from lora_cache.catalog.history import MAX_KEPT_VERSIONS
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.settings import Settings
 from lora_cache.units import parse_size
@@ -20,7 +21,7 @@ _Text = Annotated[str, Field(min_length=1)]
 
 _SIZES = ("device_cache", "device_memory", "host_cache", "watermark")
 _COUNTS = ("tensor_parallel", "max_model_len", "max_batch_size", "max_batch_tokens", "max_waiting_requests")
-_NUMBERS = (*_COUNTS, "port", "http_port", "http_keep_alive", "grace_seconds")
+_NUMBERS = (*_COUNTS, "port", "http_port", "http_keep_alive", "grace_seconds", "keep_versions")
 
 # These flags of `serve` are refused here, each with advice on what to do instead.
 _REFUSED = {
@@ -34,6 +35,7 @@ _REFUSED = {
 class Config(Settings):
     model: _Text | Annotated[list[_Text], Field(min_length=1)]
     adapter_store: _Text
+    keep_versions: Annotated[int, Field(ge=0, le=MAX_KEPT_VERSIONS)] = 0
     # The choices are repeated here, because the engine's own check would come after Ray has stopped the running
     # replicas.
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

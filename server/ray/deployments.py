@@ -106,6 +106,7 @@ class Replica(_Server):
                 config.model,
                 adapter_store=config.adapter_store,
                 shared_store=True,
+                keep_versions=config.keep_versions,
                 tenants=self._tenants,
                 **config.engine_settings,
             )

@@ -25,7 +25,7 @@ from server.ray.totals import from_each, total_stats, total_usage
 from server.staging import stall_limit
 
 _METHODS = pb.DESCRIPTOR.services_by_name["LoraCache"].methods_by_name
-_ADMIN_METHODS = ("UploadAdapter", "DeleteAdapter", "PinAdapter")
+_ADMIN_METHODS = ("UploadAdapter", "DeleteAdapter", "PinAdapter", "RollbackAdapter", "RenameAdapter")
 _CHANNEL_OPTIONS = {"grpc.enable_http_proxy": 0}
 
 

@@ -37,8 +37,8 @@ def output(completion):
     return completion.token_ids, completion.logprobs
 
 
-def answer(engine_or_client, lora_task_id):
-    return output(engine_or_client.generate(PROMPT, lora_task_id=lora_task_id, sampling=exactly(TOKENS)))
+def answer(engine_or_client, lora_task_id, **options):
+    return output(engine_or_client.generate(PROMPT, lora_task_id=lora_task_id, sampling=exactly(TOKENS), **options))
 
 
 def served(engine):
@@ -52,6 +52,14 @@ def stored(folder):
         for record in store.records.values():
             store.files(record)
         return {key: (each.name, each.pinned_in, each.digests["float32"]) for key, each in store.records.items()}
+
+
+def with_histories(engine):
+    """As `served`, but each adapter has the digests of all its versions."""
+    return {
+        key: (name, pinned_in, tuple(each.digest for each in engine.adapter_history(key)))
+        for key, (name, pinned_in, _) in served(engine).items()
+    }
 
 
 def stored_now(folder):

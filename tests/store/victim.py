@@ -53,6 +53,10 @@ def change_shared_store(folder, kind, fatal_event):
     with store.turn():
         if kind == "delete":
             store.delete(1)
+        elif kind == "rollback":
+            return store.roll_back(old.earlier[0], [old.version_fields])
+        elif kind == "rename":
+            return store.amend(1, name=other.name)
         else:
             store.put(files, files.stamp(), 1, other.name, **summary)
         store.remove_folder(old.folder)

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 
 from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.history import describe_history, rollback_target
 from lora_cache.engine.admin.disk_loader import DiskLoader
 from lora_cache.engine.admin.follower import ReplicaFollower
 from lora_cache.engine.admin.lock import uninterrupted
@@ -16,8 +17,8 @@ from lora_cache.engine.admin.store_writer import StoreWriter
 from lora_cache.engine.admin.writer import Upload, Writer
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
-from lora_cache.messages import Adapter, Tier
-from lora_cache.owners import owner_of, task_id_of
+from lora_cache.messages import Adapter, Tier, Version
+from lora_cache.owners import Owner, owner_of, task_id_of
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
@@ -27,7 +28,7 @@ adapter_logger = logger.getChild("adapters")
 
 
 class AdapterAdmin:
-    """Uploads, deletes and pins adapters, one change at a time. Any thread but the engine's may call it.
+    """Uploads and changes adapters, one change at a time. Any thread but the engine's may call it.
 
     The slow work happens in the caller's thread, which calls on the engine's only to read or change the catalog.
     """
@@ -41,6 +42,7 @@ class AdapterAdmin:
         store: Store | None,
         shared_store: SharedStore | None = None,
         disk_threads: Executor | None = None,
+        keep_versions: int = 0,
     ) -> None:
         """`shared_store` is `store` again, if other replicas use it too."""
         self.lock = threading.RLock()
@@ -53,7 +55,7 @@ class AdapterAdmin:
             return
         sync = StoreSync(catalog, store, models)
         loader = DiskLoader(loop, catalog, queue, store, models, self.catch_up, disk_threads)
-        self._writer = StoreWriter(loop, catalog, store, models, loader, self.lock)
+        self._writer = StoreWriter(loop, catalog, store, models, loader, self.lock, keep_versions)
         if shared_store:
             self._follower = ReplicaFollower(loop, shared_store, sync, self.lock)
         loop.call(sync.restore)
@@ -83,6 +85,10 @@ class AdapterAdmin:
         with self.lock:
             return self._loop.call(lambda now: self._catalog.get(lora_task_id, now))
 
+    def history(self, lora_task_id: int) -> list[Version]:
+        with self.lock:
+            return self._loop.call(lambda now: describe_history(self._catalog.names.slot(lora_task_id, now)))
+
     # Changing.
 
     def exclusive(self) -> AbstractContextManager[None]:
@@ -97,6 +103,17 @@ class AdapterAdmin:
         with self.exclusive():
             self._writer.delete(lora_task_id)
         adapter_logger.info("adapter deleted", extra={"fields": _key_fields(lora_task_id)})
+
+    def roll_back(self, lora_task_id: int, digest: str, owner: Owner) -> Adapter:
+        with self.exclusive():
+            version = self._loop.call(lambda now: rollback_target(self._catalog.names.slot(lora_task_id, now), digest))
+            return _logged("rolled back", self._writer.roll_back(version, owner))
+
+    def rename(self, lora_task_id: int, name: str, *, replace: bool) -> Adapter:
+        with self.exclusive():
+            self._loop.call(lambda now: self._catalog.check_rename(lora_task_id, name, now, replace=replace))
+            self._writer.rename(lora_task_id, name)
+            return _logged("renamed", self.get(lora_task_id))
 
     def pin(self, lora_task_id: int, tier: Tier | None) -> Adapter:
         """Pins an adapter, or unpins it if `tier` is None."""

@@ -79,6 +79,8 @@ class DiskLoader:
                 self._loop.timings.disk_read.observe(now - started)
             self._catalog.finish_read(version, description)
             self._queue.arrived(version)
+            if upload:
+                self._catalog.residency.evict_first(version)
 
         self._loop.call(finish)
 
@@ -107,7 +109,7 @@ class DiskLoader:
     def _abort(self, version: AdapterVersion, error: LoraCacheError) -> None:
         self._reads.pop(version, None)
         self._catalog.abort_read(version, str(error))
-        if version.current:
+        if version.current or version.kept:
             logger.warning("%s", error)
             self._loop.timings.disk_read_failures += 1
             self._fail_requests(version, error)

@@ -1,9 +1,11 @@
 """The writer of an engine without a store. The host tier holds the only copy of each adapter."""
 
 from lora_cache.catalog.catalog import Catalog, HostUpload
+from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.admin.writer import Upload, call_when_copies_allow
 from lora_cache.engine.loop import Loop
 from lora_cache.messages import Adapter, Tier
+from lora_cache.owners import Owner
 
 
 class MemoryWriter:
@@ -53,6 +55,13 @@ class MemoryWriter:
 
     def pin(self, lora_task_id: int, tier: Tier | None) -> None:
         self._loop.call(lambda now: self._catalog.pin(lora_task_id, tier, now))
+
+    def rename(self, lora_task_id: int, name: str) -> None:
+        self._loop.call(lambda now: self._catalog.rename(lora_task_id, name, now))
+
+    def roll_back(self, version: AdapterVersion, owner: Owner) -> Adapter:
+        """Changes nothing, because the current version is the only one."""
+        return self._loop.call(lambda now: self._catalog.get(version.lora_task_id, now))
 
     def close(self) -> None:
         self._loop.close()

@@ -66,11 +66,12 @@ class StoreSync:
         if not (version := catalog.names.version(lora_task_id)):
             return
         served = catalog.get(lora_task_id, now)
+        for each in catalog.names.versions(lora_task_id):
+            each.retired_by_replica = not (record and each.record and each.record.folder in record.folders)
         if record and version.record and record.folder == version.record.folder:
             if served.pinned_in != record.pinned_in:
                 catalog.pin(lora_task_id, None, now)
         else:
-            version.retired_by_replica = True
             if not (self._model_of(record) if record else lora_task_id in self._store.damaged):
                 return catalog.delete(lora_task_id, now)
             catalog.pin(lora_task_id, None, now)
@@ -82,11 +83,13 @@ class StoreSync:
         catalog, store = self._catalog, self._store
         if record := store.records.get(lora_task_id):
             if model := self._model_of(record):
-                version = catalog.names.version(lora_task_id)
-                if version is None or version.retired_by_replica:
-                    version = self._unread_version(lora_task_id, model, record)
+                known = {each.record.folder: each for each in catalog.names.versions(lora_task_id) if each.record}
+                version, *earlier = (
+                    known.get(each.folder) or self._unread_version(lora_task_id, model, each)
+                    for each in (record, *record.earlier)
+                )
                 version.record = record
-                catalog.install(version, record.name)
+                catalog.install(version, record.name, earlier)
                 return record
             catalog.names.note_other_model(lora_task_id, record.name, record.model)
         elif (name := store.damaged.get(lora_task_id)) is not None:

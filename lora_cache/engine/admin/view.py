@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -11,7 +11,7 @@ from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.writer import Upload
 from lora_cache.engine.loop import Loop
 from lora_cache.errors import LoraCacheError, PermissionDeniedError, told_to_tenant
-from lora_cache.messages import Adapter, Tier
+from lora_cache.messages import Adapter, Tier, Version
 from lora_cache.owners import Owner, adapter_key, owner_of, task_id_of
 from lora_cache.tenants import TenantSettings, TenantsFile
 
@@ -81,6 +81,10 @@ class AdapterView:
         self.catch_up()
         return self._as_seen(self._admin.get(self.key(task_id)))
 
+    def history(self, task_id: int) -> Sequence[Version]:
+        self.catch_up()
+        return self._admin.history(self.key(task_id))
+
     def has_in_memory(self, task_id: int, digest: str) -> bool:
         """Whether the owner's own adapter of this id has these weights, and is in the host tier."""
         known = self._admin.get(self.own_key(task_id))
@@ -100,9 +104,8 @@ class AdapterView:
     # Changing.
 
     def upload(self, upload: Upload) -> Adapter:
-        owner = Owner(self.tenant, settings.max_adapter_bytes if (settings := self.settings()) else None)
         with self._discreetly():
-            return self._as_seen(self._admin.upload(replace(upload, owner=owner)))
+            return self._as_seen(self._admin.upload(replace(upload, owner=self._owner())))
 
     def delete(self, task_id: int) -> None:
         with self._discreetly(), self.exclusive():
@@ -111,6 +114,17 @@ class AdapterView:
     def pin(self, task_id: int, tier: Tier | None) -> Adapter:
         with self._discreetly(), self.exclusive():
             return self._as_seen(self._admin.pin(self._changeable_key(task_id), tier))
+
+    def roll_back(self, task_id: int, digest: str) -> Adapter:
+        with self._discreetly(), self.exclusive():
+            return self._as_seen(self._admin.roll_back(self._changeable_key(task_id), digest, self._owner()))
+
+    def rename(self, task_id: int, name: str, *, replace: bool) -> Adapter:
+        with self._discreetly(), self.exclusive():
+            return self._as_seen(self._admin.rename(self._changeable_key(task_id), name, replace=replace))
+
+    def _owner(self) -> Owner:
+        return Owner(self.tenant, settings.max_adapter_bytes if (settings := self.settings()) else None)
 
     def _changeable_key(self, task_id: int) -> int:
         if (key := self.key(task_id)) != self.own_key(task_id):

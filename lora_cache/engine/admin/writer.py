@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.catalog.residency import CopiesInFlightError
+from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.messages import Adapter, Tier
@@ -38,6 +39,12 @@ class Writer(Protocol):
 
     def pin(self, lora_task_id: int, tier: Tier | None) -> None:
         """Pins an adapter, or unpins it if `tier` is None."""
+
+    def rename(self, lora_task_id: int, name: str) -> None:
+        """Gives an adapter a name that the catalog has agreed to."""
+
+    def roll_back(self, version: AdapterVersion, owner: Owner) -> Adapter:
+        """Makes one of an id's versions the current one."""
 
     def close(self) -> None:
         """Stops the engine's loop, and then whatever the writer has open. The caller need not hold the lock."""

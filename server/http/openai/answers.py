@@ -100,7 +100,11 @@ class Answer:
         jobs: list[Job] = []
 
         def prepare() -> "Generation":
-            jobs.extend(handle.make_choices(prompts, request.n, task_id, sampling, model, request.cache_salt))
+            jobs.extend(
+                handle.make_choices(
+                    prompts, request.n, task_id, sampling, model, request.cache_salt, request.adapter_digest
+                )
+            )
             return jobs[0].generation
 
         await self._context.submit(prepare, self._request_bytes, task_id)

@@ -90,6 +90,7 @@ class GenerationRequest(SamplingParameters):
     request_id: str = ""  # As in vLLM, the reply's `id` ends with it.
     stream_options: StreamOptions = StreamOptions()
     model: str
+    adapter_digest: str = ""
     cache_salt: str = ""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

@@ -26,7 +26,7 @@ REQUEST = {"lora_task_id": ID, "prompt": PROMPT, "sampling": {"max_tokens": 2}}
 
 # These differ between two runs of one walk: clocks, and random ids.
 NOISE = re.compile(
-    r'"(created|seconds)":[\d.e+]+|cmpl-\w+|[\d.]+ s ago|(?<=waiting_lora_adapters=""} ).*', re.MULTILINE
+    r'(created|seconds|uploaded_at)"?: ?[\d.e+]+|cmpl-\w+|[\d.]+ s ago|(?<=waiting_lora_adapters=""} ).*', re.MULTILINE
 )
 
 
@@ -97,6 +97,14 @@ VISITS = {
     "GetAdapter": lambda w: [w.rpc("GetAdapter", pb.GetAdapterRequest(lora_task_id=each)) for each in (ID, 1, 9)],
     "ListAdapters": lambda w: w.rpc("ListAdapters", pb.ListAdaptersRequest()),
     "PinAdapter": lambda w: w.rpc("PinAdapter", pb.PinAdapterRequest(lora_task_id=ID, tier=pb.TIER_HOST)),
+    "GetAdapterHistory": lambda w: w.rpc("GetAdapterHistory", pb.GetAdapterHistoryRequest(lora_task_id=ID)),
+    "RollbackAdapter": lambda w: w.rpc("RollbackAdapter", pb.RollbackAdapterRequest(lora_task_id=ID)),
+    "RenameAdapter": lambda w: [
+        w.rpc("RenameAdapter", pb.RenameAdapterRequest(lora_task_id=each, name="other")) for each in (1, 8, 9)
+    ],
+    "GET /v1/adapters/{name:path}/history": lambda w: w.http("GET", f"/v1/adapters/{NAME}/history"),
+    "POST /v1/adapters/{name:path}/rollback": lambda w: w.post(f"/v1/adapters/{NAME}/rollback"),
+    "POST /v1/adapters/{name:path}/rename": lambda w: w.post("/v1/adapters/other/rename", name="gone"),
     "GetCacheStats": lambda w: w.rpc("GetCacheStats", pb.GetCacheStatsRequest()),
     "GetUsage": lambda w: w.rpc("GetUsage", pb.GetUsageRequest()),
     "GET /v1/usage": lambda w: w.http("GET", "/v1/usage"),

@@ -35,6 +35,10 @@ class WatchedPool(Pool):
         tier.pin, tier.unpin = watched_pin, watched_unpin
         return stamps
 
+    def evict_first(self, entry):
+        self._host_stamps[entry] = -next(self._clock)
+        super().evict_first(entry)
+
     def _evict_from_device(self, entry):
         evictable = [other for other in self.entries if other.on_device and not (other.device_pins or other.copying)]
         assert entry in evictable, "a pinned entry was evicted from the device tier"
