@@ -3,11 +3,11 @@
 import os
 import re
 from contextvars import ContextVar
-
-from lora_cache.errors import InvalidArgumentError
+from urllib.parse import quote
 
 REQUEST_ID_HEADER = "x-request-id"
 _MAX_REQUEST_ID_CHARACTERS = 256
+_PRINTABLE = bytes(range(ord(" "), ord("~") + 1))
 REQUEST_ID = re.compile(f"[ -~]{{1,{_MAX_REQUEST_ID_CHARACTERS}}}")
 
 current_tenant: ContextVar[str] = ContextVar("current_tenant")  # It is empty for the operator, and unset outside calls.
@@ -15,10 +15,10 @@ current_request_id: ContextVar[str] = ContextVar("current_request_id", default="
 
 
 def take_request_id(sent: str | None) -> str:
-    """Makes the id that a client sent, or else a new one, the current call's, and returns it."""
-    if sent and not REQUEST_ID.fullmatch(sent):
-        raise InvalidArgumentError(
-            f"{REQUEST_ID_HEADER} must be at most {_MAX_REQUEST_ID_CHARACTERS} printable ASCII characters"
-        )
-    current_request_id.set(request_id := sent or os.urandom(16).hex())
+    """Makes the id that a client sent, or else a new one, the current call's, and returns it.
+
+    A proxy may add the header without the client's knowledge, so an odd id is escaped and cut, and never refused.
+    """
+    escaped = quote(sent or "", _PRINTABLE, "latin-1", "backslashreplace")[:_MAX_REQUEST_ID_CHARACTERS].strip()
+    current_request_id.set(request_id := escaped or os.urandom(16).hex())
     return request_id

@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lora_cache.engine import handle_of
 from lora_cache.errors import DeadlineExceededError, ResourceExhaustedError
 from lora_cache.units import MIB, format_bytes
+from server.caller import current_tenant
 
 if TYPE_CHECKING:
     from lora_cache import Engine
@@ -37,6 +39,7 @@ class BodyBudget:
 
     def __init__(self) -> None:
         self.held_bytes = 0
+        self.bytes_by_tenant: Counter[str] = Counter()
 
     @contextmanager
     def claim(self) -> Iterator["BodyClaim"]:
@@ -52,17 +55,23 @@ class BodyClaim:
     """One request's part of the budget."""
 
     def __init__(self, budget: BodyBudget) -> None:
-        self._budget, self._bytes = budget, 0
+        self._budget, self._bytes, self._tenant = budget, 0, ""
 
     def resize(self, size_bytes: int) -> None:
-        """Counts the request at this size, or raises if there is no room for it."""
-        growth = max(0, size_bytes - SMALL_BODY_BYTES) - self._bytes
-        if growth > 0 and self._budget.held_bytes + growth > MAX_HELD_BODY_BYTES:
+        """Counts the request at this size, or raises if there is no room. A tenant must leave as much as it holds."""
+        budget, growth = self._budget, max(0, size_bytes - SMALL_BODY_BYTES) - self._bytes
+        if not self._bytes:
+            self._tenant = current_tenant.get("")
+        free_bytes = MAX_HELD_BODY_BYTES - budget.held_bytes - growth
+        if growth > 0 and self._tenant and budget.bytes_by_tenant[self._tenant] + growth > free_bytes:
+            raise ResourceExhaustedError("this tenant may send no more large requests at once: retry later")
+        if growth > 0 and free_bytes < 0:
             raise ResourceExhaustedError(
                 f"the large requests that are arriving take {format_bytes(MAX_HELD_BODY_BYTES)} together, "
                 "which is the limit: retry later"
             )
-        self._budget.held_bytes += growth
+        budget.held_bytes += growth
+        budget.bytes_by_tenant[self._tenant] += growth
         self._bytes += growth
 
 

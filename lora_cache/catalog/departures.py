@@ -7,7 +7,7 @@ from lora_cache.errors import NotFoundError
 from lora_cache.messages import Eviction, Tier
 from lora_cache.owners import owner_of, task_id_of
 
-REMEMBERED_DEPARTURES = 100_000  # an adapter with a name counts twice
+REMEMBERED_DEPARTURES = 100_000  # for each owner; an adapter with a name counts twice
 LISTED_EVICTIONS = 64  # for each owner
 
 OwnedName = tuple[str, str]  # an owner, and the name of one of its adapters
@@ -21,21 +21,24 @@ class _Departure(NamedTuple):
 
 class Departures:
     def __init__(self) -> None:
-        self._by_id_or_name: OrderedDict[int | OwnedName, _Departure] = OrderedDict()  # oldest first
+        self._by_id_or_name: dict[int | OwnedName, _Departure] = {}
+        self._oldest_first: defaultdict[str, OrderedDict[int | OwnedName, None]] = defaultdict(OrderedDict)
         self._evictions: defaultdict[str, deque[tuple[int, Tier, float, str]]] = defaultdict(
             lambda: deque(maxlen=LISTED_EVICTIONS)
         )
 
     def record(self, lora_task_id: int, name: str, now: float, how: str, why: str = "") -> None:
-        for key in (lora_task_id, (owner_of(lora_task_id), name)) if name else (lora_task_id,):
-            self._by_id_or_name[key] = _Departure(now, how, why)
-            self._by_id_or_name.move_to_end(key)
-            if len(self._by_id_or_name) > REMEMBERED_DEPARTURES:
-                self._by_id_or_name.popitem(last=False)
+        self.forget(lora_task_id, name)
+        keys = self._oldest_first[owner := owner_of(lora_task_id)]
+        for key in (lora_task_id, (owner, name)) if name else (lora_task_id,):
+            self._by_id_or_name[key], keys[key] = _Departure(now, how, why), None
+            if len(keys) > REMEMBERED_DEPARTURES:
+                del self._by_id_or_name[keys.popitem(last=False)[0]]
 
     def forget(self, lora_task_id: int, name: str) -> None:
-        for key in (lora_task_id, (owner_of(lora_task_id), name)):
+        for key in (lora_task_id, (owner := owner_of(lora_task_id), name)):
             self._by_id_or_name.pop(key, None)
+            self._oldest_first[owner].pop(key, None)
 
     def was_lost(self, id_or_name: int | OwnedName) -> bool:
         """Whether the adapter left without being deleted. Any thread may call this."""

@@ -12,6 +12,7 @@ from lora_cache.security import Tls
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import add_LoraCacheServicer_to_server
 from server.access import Access
+from server.caller import current_tenant
 from server.context import ServerContext
 from server.grpc.calls import Call, find_authorization, rpc_status
 from server.grpc.intake import Intake
@@ -107,7 +108,7 @@ class _Gate(grpc.aio.ServerInterceptor):
         if handler is None or service.startswith("inference."):  # KServe's methods check the key themselves.
             return handler
         try:
-            self._access.check(find_authorization(details.invocation_metadata), admin=False)
+            current_tenant.set(self._access.check(find_authorization(details.invocation_metadata), admin=False))
         except LoraCacheError as refusal:
             status = rpc_status(refusal)
         else:

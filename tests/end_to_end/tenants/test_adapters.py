@@ -7,10 +7,11 @@ import pytest
 
 from lora_cache import NotFoundError, PermissionDeniedError, ResourceExhaustedError, Tier
 from lora_cache.owners import adapter_key
-from server import context
+from lora_cache.units import MIB
+from server import context, limits
 from tests.end_to_end.operations.test_limits import upload_header
 from tests.end_to_end.tenants.conftest import ADAPTER_BYTES, tenants_text
-from tests.server.http.clients import openai_client, web_client
+from tests.server.http.clients import openai_client, start_post, web_client
 from tests.support.parity import PROMPT
 from tests.support.serving import ENDLESS, exactly, wait_until
 from tests.support.tiny import peft_greedy
@@ -147,3 +148,14 @@ def test_a_number_that_spells_another_tenants_key_never_reaches_its_lane(start, 
     with web_client(server, "beta") as web:
         for path, field in (("/v1/completions", "prompt"), ("/classify", "input")):
             assert web.post(path, json={"model": f"{adapter_key('acme', 7):d}", field: "Hi"}).status_code == 400
+
+
+def test_one_tenants_unfinished_bodies_leave_room_for_the_others(start, long_model, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BODY_BYTES", 2 * MIB)
+    server, large = start(), {"model": str(long_model), "prompt": "Hi", "max_tokens": 1, "user": "x" * 100_000}
+    with start_post(server, "/v1/completions", bytes(MIB + limits.SMALL_BODY_BYTES), length=31 * MIB, key="acme"):
+        wait_until(lambda: server.context.bodies.held_bytes == MIB)
+        replies = [web_client(server, key).post("/v1/completions", json=large) for key in ("acme", "beta")]
+        assert [reply.status_code for reply in replies] == [429, 200]
+        with pytest.raises(ResourceExhaustedError, match=r"^this tenant\D*$"):
+            server.acme.generate("x" * 70_000)

@@ -108,7 +108,9 @@ def test_a_request_id_is_returned_and_logged_with_the_tenant_and_the_name(start,
     wait_until(lambda: len(logged()) == len(returned))
     assert logged() == [(each, "acme", 7, "sql") for each in returned]
     assert web_client(server).get("/v1/models", headers={"x-request-id": "a"}).headers["x-request-id"] == "a"
-    assert web.get("/v1/models", headers={"x-request-id": "a" * 257}).status_code == 400
+    for odd, tamed in (("a" * 257, "a" * 256), ("é\t1".encode(), "%C3%A9%091")):
+        reply = web.get("/v1/models", headers={"x-request-id": odd})
+        assert (reply.status_code, reply.headers["x-request-id"]) == (200, tamed)
     with pytest.raises(grpc.RpcError) as refusal:
         server.stub.GetAdapter(pb.GetAdapterRequest(), metadata=[key, ("x-request-id", "b")])
     assert dict(refusal.value.trailing_metadata())["x-request-id"] == "b"

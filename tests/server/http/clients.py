@@ -22,12 +22,12 @@ def openai_client(server, key="unused"):
     return openai.OpenAI(base_url=f"{server.http_url}/v1", api_key=key, max_retries=0, http_client=web_client(server))
 
 
-def start_post(server, path, body, *, length=None, kind="application/json", method="POST"):
+def start_post(server, path, body, *, length=None, kind="application/json", method="POST", key=None):
     """An open socket on which this much of a request has been sent."""
     host, _, port = server.http_address.rpartition(":")
     connection = socket.create_connection((host, int(port)), timeout=60)
     head = f"{method} {path} HTTP/1.1\r\nhost: {host}\r\ncontent-type: {kind}\r\n"
-    head += f"content-length: {length or len(body)}\r\n"
+    head += f"content-length: {length or len(body)}\r\n" + f"authorization: Bearer {key}\r\n" * bool(key)
     connection.sendall(head.encode() + b"\r\n" + body)
     return connection
 
