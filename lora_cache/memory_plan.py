@@ -10,6 +10,7 @@ from lora_cache import machine
 from lora_cache.device import explain_out_of_memory
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.kernels.backends import backend_class
+from lora_cache.models.formats import with_precision
 from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec
 from lora_cache.settings import Settings, Size
@@ -43,6 +44,11 @@ class ModelMemory:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def quantisation(self) -> str:
+        """The format of quantised weights and their arithmetic, in words. It is empty for plain weights."""
+        return f"{self.spec.weight_format} with {self.spec.activations} activations" if self.spec.weight_format else ""
 
     @property
     def weight_bytes(self) -> int:
@@ -125,6 +131,7 @@ def plan_memory(
     device = _choose_device(settings.device, assume_gpu=device_total_bytes is not None)
     offered_kernels = _KERNELS[device.type]
     kernels = _choose(f"On {device.type}, --kernels", settings.kernels, offered_kernels, auto=offered_kernels[0])
+    specs = with_precision(specs, settings.quantize, settings.activations, kernels)
     defaults = _DEFAULTS[device.type]
     devices = _count("--tensor-parallel", settings.tensor_parallel, 1)
     most_positions = max(spec.max_positions for spec in specs.values())
@@ -177,6 +184,7 @@ def plan_memory(
         host_cache_bytes=parse("--host-cache", host_cache, ram_bytes),
         watermark_bytes=parse("--watermark", settings.watermark, lambda: device_cache_bytes),
         sized_by_device_memory=budget.device_memory is not None,
+        warnings=tuple(_label(name, len(specs)) + text for name, spec in specs.items() for text in spec.warnings),
     )
     _check_device_tier(plan)
     if settings.max_model_len is None:
@@ -255,7 +263,11 @@ def describe(plan: MemoryPlan) -> list[str]:
     split = f"; sizes are for each of {plan.tensor_parallel} ranks" if plan.tensor_parallel > 1 else ""
     return [
         f"Device {plan.device}, {dtypes}, {plan.kernels} kernels{split}",
-        *(f"Weights:     {_label(model.name, count)}{format_exact(model.weight_bytes)}" for model in plan.models),
+        *(
+            f"Weights:     {_label(model.name, count)}{format_exact(model.weight_bytes)}"
+            + (f", in {model.quantisation}" if model.quantisation else "")
+            for model in plan.models
+        ),
         f"Workspace:   {format_exact(plan.workspace_bytes)}, "
         f"for steps of {limits.max_batch_size:,} requests and {limits.max_batch_tokens:,} tokens",
         f"Device tier: {format_exact(plan.device_cache_bytes)}, watermark {format_exact(plan.watermark_bytes)}",
@@ -364,7 +376,7 @@ def _check_device_tier(plan: MemoryPlan) -> None:
 
 
 def _lower_lengths(plan: MemoryPlan) -> MemoryPlan:
-    models, warnings = [], []
+    models, warnings = [], list(plan.warnings)
     for model in plan.models:
         if model.limits.max_model_len > (capacity := model.tokens_in(plan.device_cache_bytes)):
             flag, enough_bytes = plan.flag_for(model.kv_bytes(model.limits.max_model_len))

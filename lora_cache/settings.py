@@ -13,6 +13,8 @@ class Settings:
 
     device: str = "auto"
     dtype: str = "auto"
+    quantize: str | None = None
+    activations: str = "auto"
     kernels: str = "auto"
     tensor_parallel: int = 1
     device_cache: Size | None = None

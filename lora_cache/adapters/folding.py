@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from lora_cache.adapters.layout import ABSENT, TOKEN_DIGITS, SavedLayout, SavedRows
 from lora_cache.adapters.saved import OwnMatrix, SavedModules
-from lora_cache.adapters.weights import AdapterWeights, ComputedTensor, ModuleWeights, dora_gain, floats
+from lora_cache.adapters.weights import AdapterWeights, ModuleWeights, dora_gain, floats
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.spec import ModelSpec, Module
-from lora_cache.models.tensor_file import StoredTensor
+from lora_cache.models.tensor_file import ComputedTensor, StoredTensor
 
 _LARGEST_ALIGNMENT = 8
 

@@ -93,7 +93,8 @@ def _rectangles(
     # The layout puts the vectors in the same order as the modules' columns.
     vectors = []
     with ExitStack() as files, np.errstate(all="ignore"):
-        base = files.enter_context(checkpoint.tensors()) if any(each.magnitude for each in modules) else {}
+        has_dora = any(each.magnitude for each in modules)
+        base = checkpoint.as_served(files.enter_context(checkpoint.tensors())) if has_dora else {}
         for _, weights in ordered:
             for stored, vector in _vectors(weights, base):
                 served = vector if weights.row_order is None else vector[list(weights.row_order)]

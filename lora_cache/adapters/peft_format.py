@@ -65,7 +65,7 @@ def read_peft(
         }
         if config.ensure_weight_tying and spec.tied_head and not saved.labels:
             _require_tied(modules.get(spec.embedding.path), modules.get(spec.head.path))
-        yield fold(modules, saved, base, spec)
+        yield fold(modules, saved, checkpoint.as_served(base), spec)
 
 
 def _by_clean_key(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, tuple[str, StoredTensor]]:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from lora_cache.adapters.config import CONFIG_FILE, MERGE_INSTEAD, PeftConfig
 from lora_cache.adapters.layout import MAX_ADDED_TOKENS
-from lora_cache.adapters.weights import ComputedTensor, floats
+from lora_cache.adapters.weights import floats
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import same_values
 from lora_cache.models.families import name_in_spec
 from lora_cache.models.json_file import quoted
 from lora_cache.models.spec import ModelSpec, Module
-from lora_cache.models.tensor_file import StoredTensor, bits, cast
+from lora_cache.models.tensor_file import ComputedTensor, StoredTensor, bits, cast
 
 SCORE, TOKEN_ROWS = "score.weight", "trainable_tokens_delta"
 # PEFT's wrappers put these in a key. The first marks a trained copy, and the others the base model's own tensor.

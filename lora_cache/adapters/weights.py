@@ -1,8 +1,7 @@
 """An adapter's weights, whichever format they came in."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -43,33 +42,6 @@ class AdapterWeights:
     saved_layout: SavedLayout | None = None
     saved_tensors: Sequence[StoredTensor] = ()  # End to end, these make the piece that `saved_layout` describes.
     saved_names: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class ComputedTensor(StoredTensor):
-    """A float32 tensor whose rows are computed when they are read. It has the name of the tensor that it comes from."""
-
-    compute: Callable[[int, int], NDArray[np.float32]]  # This takes the first row and the number of rows.
-    first_row: int = 0
-
-    @classmethod
-    def of(
-        cls, name: str, shape: tuple[int, ...], compute: Callable[[int, int], NDArray[np.float32]]
-    ) -> "ComputedTensor":
-        return cls(name, "F32", shape, descriptor=-1, offset_bytes=0, compute=compute)
-
-    @classmethod
-    def whole(cls, name: str, shape: tuple[int, ...], values: Callable[[], NDArray[np.float32]]) -> "ComputedTensor":
-        """Makes a small tensor, which is computed whole when it is first read."""
-        once = cache(values)
-        return cls.of(name, shape, lambda first, count: once()[first : first + count].copy())
-
-    def rows(self, first: int, count: int) -> "ComputedTensor":
-        return replace(self, shape=(count, *self.shape[1:]), first_row=self.first_row + first)
-
-    def read_bits(self) -> NDArray[np.integer]:
-        with np.errstate(all="ignore"):  # Values that are not finite are refused when they are converted.
-            return np.ascontiguousarray(self.compute(self.first_row, self.shape[0])).view(np.int32)
 
 
 def floats(stored: StoredTensor) -> NDArray[np.float32]:

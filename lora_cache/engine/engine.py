@@ -79,8 +79,8 @@ class Engine:
         if check_integer("keep_versions", keep_versions, MAX_KEPT_VERSIONS) and adapter_store is None:
             raise InvalidArgumentError("--keep-versions needs --adapter-store")
         tenants = tenants if isinstance(tenants, TenantsFile | None) else TenantsFile(tenants)
-        checkpoints = [Checkpoint(name) for name in model_names(model)]
         chosen = Settings(**settings)
+        checkpoints = [Checkpoint(name, chosen.quantize) for name in model_names(model)]
         if not check_integer("max_waiting_requests", chosen.max_waiting_requests):
             raise InvalidArgumentError("max_waiting_requests must be at least 1")
         template = read_chat_template(chosen.chat_template, len(checkpoints))

@@ -56,7 +56,10 @@ class ServedModel(ScheduledModel):
 
     def identify(self) -> None:
         """Names the weights and their precision for the answers. It reads the files, so it follows their loading."""
-        self.system_fingerprint = f"{self.fingerprint[:12]}-{self.memory.dtype_name}"
+        spec = self.memory.spec
+        parts = [self.fingerprint[:12], self.memory.dtype_name, self.checkpoint.quantize]
+        parts += ["a8"] * (spec.activations == "int8")
+        self.system_fingerprint = "-".join(filter(None, parts))
 
     def tokenizer_for(self, adapter: AdapterDescription | None) -> Tokenizer:
         return self.tokenizer.for_adapter(adapter.text) if adapter and adapter.text else self.tokenizer

@@ -65,7 +65,7 @@ class LocalExecutor:
                     checkpoint.reader(model.dtype, model.spec, progress=host_file is None) as read,
                     explain_out_of_memory(device, "the weights", memory.weight_bytes),
                 ):
-                    decoders.append(Decoder(kernels, read))
+                    decoders.append(Decoder(kernels, read, read.packed))
                 self.kernels.append(kernels)
             if connect:
                 all_reduce = connect()

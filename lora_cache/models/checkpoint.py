@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from torch import Tensor
@@ -15,8 +17,11 @@ from torch import Tensor
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models import hub
 from lora_cache.models.families import name_in_spec, spec_from_config
+from lora_cache.models.formats import rounding_for, with_rounding
+from lora_cache.models.formats.base import QuantisedTensor, quantised_tensors
+from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.json_file import Fields, quoted, read_object
-from lora_cache.models.spec import Cut, ModelSpec
+from lora_cache.models.spec import Cut, ModelSpec, Module
 from lora_cache.models.tensor_file import DTYPES, StoredTensor, bits, cast, open_tensors, scratch
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -53,15 +58,68 @@ def model_names(given: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
 
 
+@dataclass(frozen=True)
+class WeightReader:
+    """Reads one tensor at a time, either whole or only the part that a shard holds. It is a `ReadTensor`.
+
+    Each tensor is read into fresh memory, so the caller holds the only copy.
+    """
+
+    model: str
+    spec: ModelSpec
+    dtype: torch.dtype
+    tensors: dict[str, StoredTensor]
+    advance: Callable[[int], None]  # This is told how many values were read.
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored, index = self._find(name), self.spec.target_index.get(name.rpartition(".")[0])
+        stored.require_floats()
+        if cut := None if index is None else self.spec.targets[index].cut:
+            sides = (cut.whole.outputs, cut.whole.inputs)[: len(shape)]
+            shape = sides[::-1] if cut.whole.stored_transposed else sides
+        if stored.shape != shape:
+            raise InvalidArgumentError(
+                f"{name} of {self.model} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
+            )
+        values = _read_cut(stored, cut, self.dtype) if cut else _read_whole(stored, self.dtype)
+        self.advance(values.numel())
+        return values
+
+    def packed(self, module: Module) -> PackedMatrix:
+        """Reads the matrix of a module that has a packing, with its rows in the order in which they are served."""
+        stored, cut = self._find(f"{module.path}.weight"), module.cut
+        if not isinstance(stored, QuantisedTensor) or module.packing is None:
+            raise InvalidArgumentError(
+                f"{module.path} of {self.model} is not saved as {self.spec.weight_format}, as config.json says it is: "
+                "add it to the modules that quantization_config leaves unquantised"
+            )
+        rows: NDArray[np.integer] | slice = slice(None)
+        if module.path == self.spec.embedding.path:
+            rows, inputs = np.array(cut.inputs) if cut else rows, range(module.outputs)
+        elif cut:
+            rows, inputs = _stored_rows(cut), cut.inputs
+        else:
+            rows, inputs = rows if module.row_order is None else np.array(module.row_order), range(module.inputs)
+        self.advance(module.inputs * module.outputs)
+        return stored.codes().packed(module.packing, rows, inputs)
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise InvalidArgumentError(f"the weights of {self.model} lack {name}, which its config.json implies")
+        return self.tensors[name]
+
+
 class Checkpoint:
     """A base model's files. The config and the tokenizer are fetched at once, and the weights on first use."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, quantize: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = _locate(self.name, USUAL_FILES, OTHER_FILES)
         self._from_hub = _local_folder(self.name) is None
         config = read_object(self.folder / CONFIG)
-        self.spec = spec_from_config(config)
+        self._rounding = rounding_for(quantize)
+        self.quantize = self._rounding and self._rounding.name
+        self.spec = with_rounding(spec_from_config(config), self._rounding, self.name)
         generation = self.folder / GENERATION_CONFIG
         generation_config = read_object(generation) if generation.exists() else {}
         self.eos_token_ids = eos_token_ids(generation_config, GENERATION_CONFIG) or eos_token_ids(config, CONFIG)
@@ -69,13 +127,9 @@ class Checkpoint:
     @contextmanager
     def reader(
         self, dtype: torch.dtype, shard: ModelSpec | None = None, *, progress: bool = False
-    ) -> Iterator[ReadTensor]:
-        """Gives a function that reads one tensor at a time, either whole or only the part that `shard` holds.
-
-        Each tensor is read into fresh memory, so the caller holds the only copy.
-        """
+    ) -> Iterator[WeightReader]:
+        """Gives a reader of the weights as they are served, or of the part of them that `shard` holds."""
         spec = shard or self.spec
-        cuts = {module.path: module.cut for module in spec.targets}
         columns = ("Loading weights", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
         screen = Console(stderr=True)  # The progress bar is drawn only on a terminal, since a log may have to be JSON.
         bar = Progress(*columns, console=screen, disable=not (progress and screen.is_terminal), redirect_stdout=False)
@@ -83,24 +137,7 @@ class Checkpoint:
             if spec.shard is None or spec.shard.rank == 0:
                 self._check_tie(tensors)
             task = bar.add_task("", total=spec.weight_values)
-
-            def read(name: str, shape: tuple[int, ...]) -> Tensor:
-                stored = tensors.get(name)
-                if stored is None:
-                    raise InvalidArgumentError(f"the weights of {self.name} lack {name}, which its config.json implies")
-                stored.require_floats()
-                if cut := cuts.get(name.rpartition(".")[0]):
-                    sides = (cut.whole.outputs, cut.whole.inputs)[: len(shape)]
-                    shape = sides[::-1] if cut.whole.stored_transposed else sides
-                if stored.shape != shape:
-                    raise InvalidArgumentError(
-                        f"{name} of {self.name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
-                    )
-                values = _read_cut(stored, cut, dtype) if cut else _read_whole(stored, dtype)
-                bar.advance(task, values.numel())
-                return values
-
-            yield read
+            yield WeightReader(self.name, spec, dtype, self.as_served(tensors), partial(bar.advance, task))
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, StoredTensor]]:
@@ -117,6 +154,10 @@ class Checkpoint:
             if self.spec.tied_head and (shared := tensors.get(embedding) or tensors.get(head)):
                 tensors = {embedding: shared, head: shared} | tensors
             yield tensors
+
+    def as_served(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Takes the result of `tensors`, and gives each matrix the values that --quantize rounds it to."""
+        return tensors | dict(quantised_tensors(self.spec, self._rounding, tensors)) if self._rounding else tensors
 
     def _check_tie(self, tensors: dict[str, StoredTensor]) -> None:
         embedding, head = (tensors.get(f"{module.path}.weight") for module in (self.spec.embedding, self.spec.head))
@@ -157,11 +198,15 @@ def _read_whole(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
     return values
 
 
+def _stored_rows(cut: Cut) -> NDArray[np.integer]:
+    """Returns the checkpoint's row for each of a cut's outputs."""
+    outputs = np.concatenate(cut.outputs)
+    return outputs if cut.whole.row_order is None else np.array(cut.whole.row_order)[outputs]
+
+
 def _read_cut(stored: StoredTensor, cut: Cut, dtype: torch.dtype) -> Tensor:
     """Reads one device's part of a matrix or a bias. Blocks that hold none of that part are skipped."""
-    inputs, outputs = np.array(cut.inputs), np.concatenate(cut.outputs)
-    if cut.whole.row_order is not None:
-        outputs = np.array(cut.whole.row_order)[outputs]
+    inputs, outputs = np.array(cut.inputs), _stored_rows(cut)
     if len(stored.shape) == 1:
         return stored.read(dtype)[outputs] if cut.adds_biases else torch.zeros(len(outputs), dtype=dtype)
     rows, columns = (inputs, outputs) if cut.whole.stored_transposed else (outputs, inputs)

@@ -177,6 +177,7 @@ class ModelSpec:
     logit_softcap: float | None = None
     weight_format: str | None = None  # This names the format of a quantised model, such as "int4" or "GPTQ int4".
     activations: Literal["exact", "int8"] = "exact"  # With int8, a packed matrix's input may be rounded to 8 bits.
+    warnings: tuple[str, ...] = ()  # These say where the answers will differ from what the checkpoint intends.
     alignment_limit: int = 8  # This is lower if the model shares the arena with one that is less aligned.
     shard: Shard | None = None  # In a shard's spec, all the shapes above are those on its device.
 

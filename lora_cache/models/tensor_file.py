@@ -5,9 +5,10 @@ The files are not memory-mapped, because each page that was touched would count 
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,33 @@ class StoredTensor:
             raise InvalidArgumentError(
                 f"{quoted(self.name)} holds {self.dtype} values; quantised and integer weights are not supported"
             )
+
+
+@dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """A float32 tensor whose rows are computed when they are read. It has the name of the tensor that it comes from."""
+
+    compute: Callable[[int, int], NDArray[np.float32]]  # This takes the first row and the number of rows.
+    first_row: int = 0
+
+    @classmethod
+    def of(
+        cls, name: str, shape: tuple[int, ...], compute: Callable[[int, int], NDArray[np.float32]]
+    ) -> "ComputedTensor":
+        return cls(name, "F32", shape, descriptor=-1, offset_bytes=0, compute=compute)
+
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, ...], values: Callable[[], NDArray[np.float32]]) -> "ComputedTensor":
+        """Makes a small tensor, which is computed whole when it is first read."""
+        once = cache(values)
+        return cls.of(name, shape, lambda first, count: once()[first : first + count].copy())
+
+    def rows(self, first: int, count: int) -> "ComputedTensor":
+        return replace(self, shape=(count, *self.shape[1:]), first_row=self.first_row + first)
+
+    def read_bits(self) -> NDArray[np.integer]:
+        with np.errstate(all="ignore"):  # Values that are not finite are refused when they are converted.
+            return np.ascontiguousarray(self.compute(self.first_row, self.shape[0])).view(np.int32)
 
 
 def bits(values: Tensor) -> NDArray[np.integer]:

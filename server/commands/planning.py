@@ -120,6 +120,8 @@ def figures(plan: MemoryPlan, sized: Sequence[SizedModel]) -> dict[str, Any]:
         {
             "model": each.model.name,
             "dtype": each.model.dtype_name,
+            "weight_format": each.model.spec.weight_format,
+            "activations": each.model.spec.activations,
             "weight_bytes": each.model.weight_bytes,
             "workspace_bytes": each.model.workspace_bytes,
             "kv_bytes_per_token": each.model.kv_bytes_per_token,
@@ -150,7 +152,7 @@ def plan_table(plan: MemoryPlan, only: SizedModel | None) -> Table:
     """Returns the table of the server's budgets. With several models, each one's `model_table` shows what fits."""
     in_device, in_host = _what_fits(plan, only) if only else ("shared", "shared")
     return _table(
-        ("Weights", plan.weight_bytes, ""),
+        ("Weights", plan.weight_bytes, only.model.quantisation if only else ""),
         ("Workspace", plan.workspace_bytes, f"steps of {plan.models[0].limits.max_batch_tokens:,} tokens"),
         ("Device tier", plan.device_cache_bytes, in_device),
         ("  watermark", plan.watermark_bytes, ""),
@@ -163,7 +165,7 @@ def plan_table(plan: MemoryPlan, only: SizedModel | None) -> Table:
 def model_table(plan: MemoryPlan, sized: SizedModel) -> Table:
     in_device, in_host = _what_fits(plan, sized)
     return _table(
-        ("Weights", sized.model.weight_bytes, ""),
+        ("Weights", sized.model.weight_bytes, sized.model.quantisation),
         ("Workspace", sized.model.workspace_bytes, ""),
         ("Device tier, if alone", plan.device_cache_bytes, in_device),
         ("Host tier, if alone", plan.host_cache_bytes, in_host),

@@ -39,6 +39,8 @@ class Config(Settings):
     # The choices are repeated here, because the engine's own check would come after Ray has stopped the running
     # replicas.
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantize: Literal["int8", "int4", "nf4"] | None = None
+    activations: Literal["auto", "exact", "int8"] = "auto"
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     adapter_root: _Text | None = None
     tenants: _Text | None = None
