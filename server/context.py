@@ -92,10 +92,15 @@ class ServerContext:
         return self.loaded_engine
 
     @property
+    def alive(self) -> bool:
+        """Whether the server works or may yet: it does while it loads and while it drains."""
+        return self.loaded_engine is None or handle_of(self.loaded_engine).failure is None
+
+    @property
     def serving(self) -> bool:
         if self.relay:
             return self.relay.ready and not self.draining
-        return self.loaded_engine is not None and not self.draining and handle_of(self.loaded_engine).failure is None
+        return self.loaded_engine is not None and not self.draining and self.alive
 
     @contextmanager
     def call(self, authorization: str | None, *, admin: bool = False, scrape: bool = False) -> Iterator["Engine"]:

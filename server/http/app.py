@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from server.context import ServerContext
 from server.http.adapters import AdapterRoutes
 from server.http.classification import ClassifierRoutes
+from server.http.kserve import MODEL_PATHS, GenerateRoutes
 from server.http.openai.routes import OpenAiRoutes
 from server.http.replies import BadRequestError, error_reply
 from server.http.status import StatusRoutes, page_routes
@@ -20,7 +21,7 @@ Handler = Callable[[Request], Awaitable[ASGIApp]]
 
 def build_app(context: ServerContext) -> Router:
     openai, tokenizer = OpenAiRoutes(context), TokenizerRoutes(context)
-    adapters, status = AdapterRoutes(context), StatusRoutes(context)
+    adapters, status, kserve = AdapterRoutes(context), StatusRoutes(context), GenerateRoutes(context)
 
     def route(method: str, path: str, handler: Handler, *, admin: bool = False) -> Route:
         return Route(path, _Endpoint(context, handler, admin), methods=[method])
@@ -32,6 +33,8 @@ def build_app(context: ServerContext) -> Router:
         route("POST", "/v1/chat/completions", openai.chat),
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
+        *(route("POST", f"{path}/generate", kserve.generate) for path in MODEL_PATHS),
+        *(route("POST", f"{path}/generate_stream", kserve.generate_stream) for path in MODEL_PATHS),
         route("POST", "/classify", ClassifierRoutes(context).classify),
         route("POST", "/tokenize", tokenizer.tokenize),
         route("POST", "/detokenize", tokenizer.detokenize),
@@ -63,7 +66,7 @@ class _App(Router):
             await super().__call__(scope, receive, send)
         except HTTPException as error:
             message = f"this server has no {scope['method']} {scope['path']!r:.200}"
-            reply = error_reply(BadRequestError(message, code="unknown_url", http=error.status_code))
+            reply = error_reply(BadRequestError(message, code="unknown_url", http=error.status_code), scope["path"])
             reply.headers.update(error.headers or {})
             await reply(scope, receive, send)
 
@@ -87,4 +90,4 @@ class _Endpoint:
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_reply(error)(scope, receive, send)
+            await error_reply(error, scope["path"])(scope, receive, send)

@@ -1,6 +1,5 @@
 """The route /classify, with the requests and replies that vLLM gives it. A reply also has the logits."""
 
-import asyncio
 import secrets
 import time
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from server.http.names import find_task_id, is_base_model
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import Label, NeutralValues, Parameters, StringOrArray
 from server.http.replies import BadRequestError, json_reply
+from server.http.streams import cancelling_at_disconnect
 from server.limits import release_body
 
 if TYPE_CHECKING:
@@ -90,29 +90,14 @@ class ClassifierRoutes:
         await self._context.submit(prepare, len(content), task_id)
         handle.submit_jobs(jobs)
         release_body()
-        watcher = asyncio.create_task(_cancel_at_disconnect(request, jobs))
-        try:
+        with cancelling_at_disconnect(request.receive, [job.generation for job in jobs]):
             results = [await job.generation.classification_async() for job in jobs]
-        finally:
-            watcher.cancel()
-            _cancel(jobs)
         return json_reply(_reply(body, results))
 
 
 def _parse(values: object) -> _ClassifyRequest:
     is_chat = isinstance(values, dict) and values.get("messages") is not None
     return (_ClassifyChatRequest if is_chat else _ClassifyTextRequest).parse(values)
-
-
-async def _cancel_at_disconnect(request: Request, jobs: list["Job"]) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    _cancel(jobs)
-
-
-def _cancel(jobs: list["Job"]) -> None:
-    for job in jobs:
-        job.generation.cancel()
 
 
 def _reply(body: _ClassifyRequest, results: list[Classification]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from uvicorn.server import ServerState
 
 from lora_cache.errors import UnavailableError
 from server.http.gate import MAX_HEADER_BYTES, headers_too_large
-from server.http.replies import error_event, error_reply
+from server.http.replies import error_ending, error_reply
 
 logger = logging.getLogger("lora_cache")
 
@@ -145,9 +145,9 @@ class Connection(H11Protocol):
         cycle, error = self.cycle, UnavailableError("the server has shut down before the answer was complete: retry")
         send: Any = cycle.send
         if not cycle.response_started:
-            await error_reply(error)(dict(cycle.scope), self._receive_nothing, send)
+            await error_reply(error, cycle.scope["path"])(dict(cycle.scope), self._receive_nothing, send)
         elif cycle.scope["state"].get("sends_events"):
-            await send({"type": "http.response.body", "body": f"{error_event(error)}data: [DONE]\n\n".encode()})
+            await send({"type": "http.response.body", "body": error_ending(error, cycle.scope["path"]).encode()})
         cycle.disconnected = True
 
     async def _receive_nothing(self) -> dict[str, Any]:

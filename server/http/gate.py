@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -13,8 +14,13 @@ from lora_cache.security import is_loopback
 from server.caller import REQUEST_ID_HEADER, take_request_id
 from server.context import ServerContext
 from server.http.replies import BadRequestError, error_reply, json_reply, returning_request_id
+from server.kserve.models import find_model
 
 MAX_HEADER_BYTES = 64 << 10  # The limit is on the request line and the headers together.
+# These are our health check and KServe's. They need no key.
+_PROBES = re.compile(
+    "/health|/v2/health/(ready|(?P<live>live))|/v2/models/(?P<model>[^/]+)(/versions/(?P<version>[^/]+))?/ready"
+)
 
 
 class Gate:
@@ -29,21 +35,23 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             _check_header_size(scope)
-            if scope["path"] == "/health":
-                app: ASGIApp = self._health()
+            if probe := _PROBES.fullmatch(scope["path"]):
+                app: ASGIApp = self._health(probe)
             else:
                 headers = Headers(scope=scope)
                 send = returning_request_id(send, take_request_id(headers.get(REQUEST_ID_HEADER)))
                 self._check_site(scope["method"], headers)
                 app = self._app or await self._load_app()
         except LoraCacheError as error:
-            app = error_reply(error)
+            app = error_reply(error, scope["path"])
         scope["state"]["context"] = self._context
         with self._context.bodies.claim():
             await app(scope, receive, send)
 
-    def _health(self) -> Response:
-        if not self._context.serving:
+    def _health(self, probe: re.Match[str]) -> Response:
+        if probe["model"]:
+            find_model(probe["model"], probe["version"] or "")
+        if not (self._context.alive if probe["live"] else self._context.serving):
             raise UnavailableError("the server is starting or stopping")
         return json_reply({"status": "ok"})
 

@@ -1,4 +1,4 @@
-"""JSON replies, and errors in OpenAI's shape."""
+"""JSON replies, and errors in OpenAI's shape. Under /v2, an error is only its message, as KServe has it."""
 
 import json
 import logging
@@ -77,11 +77,20 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
-def error_event(error: Exception) -> str:
-    """Returns the server-sent event for an error that comes after a stream has begun."""
-    return f"data: {to_json(describe_error(error)[1])}\n\n"
+def error_ending(error: Exception, path: str) -> str:
+    """Returns the last events of a stream that an error has ended, in the shape of the API that has this path."""
+    return f"data: {to_json(_shaped(error, path)[1])}\n\n" + ("" if _is_kserve(path) else "data: [DONE]\n\n")
 
 
-def error_reply(error: Exception) -> Response:
-    status, body = describe_error(error)
+def error_reply(error: Exception, path: str = "") -> Response:
+    status, body = _shaped(error, path)
     return json_reply(body, status, _HEADERS.get(status))
+
+
+def _shaped(error: Exception, path: str) -> tuple[int, dict[str, Any]]:
+    status, body = describe_error(error)
+    return status, {"error": body["error"]["message"]} if _is_kserve(path) else body
+
+
+def _is_kserve(path: str) -> bool:
+    return path.startswith("/v2/")

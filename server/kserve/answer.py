@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from lora_cache.errors import NotFoundError, RequestCancelledError
 from lora_cache.messages import Completion, FinishReason
 from lora_cache.models.detokenizer import Detokenizer
-from server.kserve import kserve_pb2 as pb
 from server.kserve.request import Request
-from server.kserve.tensors import add_output
 
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation
+
+Outputs = dict[str, Any]  # Each tensor is nested lists of numbers, or one string.
 
 # Clients match this text word for word.
 _MISS = "LoRA task {} not found in cache. Please send LoRA weights with request"
@@ -22,7 +22,7 @@ class Answer:
     """The responses to one request. Unlike the engine, TensorRT-LLM leaves the end token out and keeps a stop word."""
 
     def __init__(self, request: Request, generation: "Generation") -> None:
-        self._request, self._generation, self._decode = request, generation, generation.tokenizer.decode
+        self._request, self.generation, self._decode = request, generation, generation.tokenizer.decode
         sampling = request.sampling
         eos_ids = generation.model.checkpoint.eos_token_ids | generation.tokenizer.end_token_ids
         self._end_ids = sampling.stop_token_ids if sampling.ignore_eos else eos_ids
@@ -34,14 +34,14 @@ class Answer:
         self._unsent_logprobs: list[float] = []
         self._unsent_text = ""
 
-    async def responses(self) -> AsyncGenerator[tuple[pb.InferResponse, bool], None]:
-        """Yields each response, and whether it is the last. A request that is stopped ends with what it has so far."""
-        generation, request = self._generation, self._request
+    async def outputs(self) -> AsyncGenerator[tuple[Outputs, bool], None]:
+        """Yields each response's outputs, and whether it is the last. A stopped request ends with what it has."""
+        generation, request = self.generation, self._request
         try:
             if not (request.streaming or request.stop_sequences):
                 with contextlib.suppress(RequestCancelledError):  # If it is stopped, its tokens are read below.
                     self._add(await generation.result_async())
-                    yield self._response(), True
+                    yield self._take_outputs(), True
                     return
             with contextlib.suppress(RequestCancelledError):
                 async with contextlib.aclosing(generation.__aiter__()) as deltas:
@@ -49,10 +49,10 @@ class Answer:
                         if self._add(delta):
                             break
                         if request.streaming:
-                            yield self._response(), False
+                            yield self._take_outputs(), False
         except NotFoundError:
             raise NotFoundError(_MISS.format(request.lora_task_id)) from None
-        yield self._response(), True
+        yield self._take_outputs(), True
 
     def _add(self, delta: Completion) -> bool:
         """Takes in a delta, and returns whether the answer is over."""
@@ -72,11 +72,11 @@ class Answer:
             self._unsent_text += delta.text
         return over
 
-    def _response(self) -> pb.InferResponse:
-        prompt_ids, new_ids = self._generation.prompt_ids, self._token_ids[self._sent_tokens :]
+    def _take_outputs(self) -> Outputs:
+        prompt_ids, new_ids = self.generation.prompt_ids, self._token_ids[self._sent_tokens :]
         repeated_ids = prompt_ids if self._request.includes_prompt else []
         self._total_logprob += sum(self._unsent_logprobs)
-        values: dict[str, Any] = {
+        values: Outputs = {
             "text_output": (self._decode(repeated_ids) if repeated_ids else "") + self._unsent_text,
             "output_ids": [[repeated_ids + new_ids]],
             "sequence_length": [[len(repeated_ids) + len(new_ids)]],
@@ -88,7 +88,4 @@ class Answer:
             "sequence_index": [[0]],
         }
         self._sent_tokens, self._unsent_logprobs, self._unsent_text = len(self._token_ids), [], ""
-        response = pb.InferResponse()
-        for name, spec in self._request.outputs.items():
-            add_output(response, name, spec.datatype, values[name])
-        return response
+        return {name: values[name] for name in self._request.outputs}

@@ -18,14 +18,14 @@ from server.kserve import kserve_pb2 as pb
 from server.kserve.answer import Answer
 from server.kserve.models import VERSION, Model, find_model
 from server.kserve.request import Request, read_request, wanted_outputs
-from server.kserve.tensors import TOO_LARGE, Array, parse_request, read_inputs
+from server.kserve.tensors import TOO_LARGE, Array, add_output, parse_request, read_inputs
 from server.limits import SMALL_BODY_BYTES, release_body
 
 if TYPE_CHECKING:
     from lora_cache import Engine
     from lora_cache.engine.generation import Generation
 
-_MAX_ID_CHARACTERS = 1024  # The id is limited because every response repeats it.
+MAX_ID_CHARACTERS = 1024  # The id is limited because every response repeats it.
 _REMEMBERED_WEIGHTS = 16_384
 
 
@@ -75,8 +75,11 @@ class Exchange:
             if on_start:
                 on_start()
             if answer:
-                async with contextlib.aclosing(answer.responses()) as responses:
-                    async for response, last in responses:
+                async with contextlib.aclosing(answer.outputs()) as responses:
+                    async for outputs, last in responses:
+                        response = pb.InferResponse()
+                        for name, values in outputs.items():
+                            add_output(response, name, self._request.outputs[name].datatype, values)
                         yield self.labelled(response, final=last and not self._wants_empty_final)
             if answer is None or self._wants_empty_final:
                 yield self.labelled(pb.InferResponse(), final=True)
@@ -138,8 +141,8 @@ class Exchange:
     def _read_message(self, on_stream: bool) -> tuple[Model, dict[str, Array], list[str]]:
         encoded, self._message = self._message, b""
         message, raw_contents = parse_request(encoded)
-        if len(message.id) > _MAX_ID_CHARACTERS:
-            raise InvalidArgumentError(f"a request's id may have {_MAX_ID_CHARACTERS:,} characters")
+        if len(message.id) > MAX_ID_CHARACTERS:
+            raise InvalidArgumentError(f"a request's id may have {MAX_ID_CHARACTERS:,} characters")
         self._header.id = message.id
         model = find_model(message.model_name, message.model_version)
         self._header.model_name, self._header.model_version = model.name, VERSION

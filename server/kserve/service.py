@@ -12,7 +12,6 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from lora_cache.engine import handle_of
 from lora_cache.errors import InvalidArgumentError, NotFoundError, UnauthenticatedError
 from server.context import ServerContext
 from server.grpc.calls import Call, authorization, rpc, rpc_status
@@ -56,9 +55,7 @@ class _Service:
 
     @rpc
     async def server_live(self, _: object, call: Call) -> pb.Verdict:
-        return pb.Verdict(
-            yes=self._context.loaded_engine is None or handle_of(self._context.loaded_engine).failure is None
-        )
+        return pb.Verdict(yes=self._context.alive)
 
     @rpc
     async def server_ready(self, _: object, call: Call) -> pb.Verdict:

@@ -20,7 +20,7 @@ TOO_LARGE = f"a request may take {format_bytes(MAX_REQUEST_BYTES)} beside the ra
 
 _RAW_CONTENTS_TAG = pb.InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
 _MAX_FIELDS = 1024
-_MAX_INPUTS = 128
+MAX_INPUTS = 128
 _MAX_DIMENSIONS = 8
 _MAX_STRINGS = 4096
 _MAX_VALUES = 2_000_000  # The limit is on all the inputs but lora_weights together.
@@ -58,7 +58,7 @@ def parse_request(message: bytes) -> tuple[pb.InferRequest, list[memoryview]]:
     try:
         if len(message) <= MAX_REQUEST_BYTES:
             request = pb.InferRequest.FromString(message)
-            return request, [memoryview(raw) for raw in request.raw_input_contents[: _MAX_INPUTS + 1]]
+            return request, [memoryview(raw) for raw in request.raw_input_contents[: MAX_INPUTS + 1]]
         reader, view = io.BytesIO(message), memoryview(message)
         raw_contents: list[memoryview] = []
         others: list[memoryview] = []
@@ -80,8 +80,8 @@ def parse_request(message: bytes) -> tuple[pb.InferRequest, list[memoryview]]:
 
 
 def read_inputs(tensors: Sequence[pb.Tensor], raw: Sequence[memoryview]) -> dict[str, Array]:
-    if len(tensors) > _MAX_INPUTS:
-        raise InvalidArgumentError(f"the request has {len(tensors):,} inputs; the limit is {_MAX_INPUTS}")
+    if len(tensors) > MAX_INPUTS:
+        raise InvalidArgumentError(f"the request has {len(tensors):,} inputs; the limit is {MAX_INPUTS}")
     if len(raw) not in (0, len(tensors)):
         raise InvalidArgumentError(f"raw_input_contents must have one entry for each of the {len(tensors)} inputs")
     if (

@@ -19,14 +19,14 @@ from server.caller import REQUEST_ID_HEADER, current_request_id
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
 from server.http.metrics import CONTENT_TYPE
-from server.http.replies import BadRequestError, error_event, error_reply, json_reply
+from server.http.replies import BadRequestError, error_ending, error_reply, json_reply
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
 from server.ray.totals import from_each, labelled_metrics, total_usage
 
 _PATHS_OUTSIDE_V1 = ("/classify", "/tokenize", "/detokenize")
 # The paths that take a POST with the API key. Every other POST changes adapters, and needs the admin key.
-_INFERENCE_PATHS = ("/v1/completions", "/v1/chat/completions", *_PATHS_OUTSIDE_V1)
+_INFERENCE_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", *_PATHS_OUTSIDE_V1)
 # For each path whose body is JSON, this gives the parameter that names the adapter.
 _ADAPTER_PARAMETERS = dict.fromkeys(_INFERENCE_PATHS, "model") | dict.fromkeys(
     ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "lora_name"
@@ -51,12 +51,12 @@ class HttpRelay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
-        admin = request.method not in ("GET", "HEAD") and path not in _INFERENCE_PATHS
+        admin = request.method not in ("GET", "HEAD") and not (path in _INFERENCE_PATHS or path.startswith("/v2/"))
         try:
-            if not path.startswith("/v1/") and path not in ("/metrics", *_PATHS_OUTSIDE_V1):
+            if not path.startswith(("/v1/", "/v2/")) and path not in ("/metrics", *_PATHS_OUTSIDE_V1):
                 message = (
-                    f"a Ray front has /v1, /classify, /tokenize, /detokenize, /health and /metrics, not {path!r:.200}. "
-                    "Each replica has its own status page"
+                    "a Ray front has /v1, /v2, /classify, /tokenize, /detokenize, /health and /metrics, "
+                    f"not {path!r:.200}. Each replica has its own status page"
                 )
                 raise BadRequestError(message, code="unknown_url", http=404)
             with self._context.admitted(request.headers.get("authorization"), admin=admin, scrape=path == "/metrics"):
@@ -71,16 +71,17 @@ class HttpRelay:
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_reply(error)(scope, receive, send)
+            await error_reply(error, path)(scope, receive, send)
 
     async def _relay(self, request: Request, send: Send) -> None:
         path = request.scope["path"]
-        if request.method != "POST" or path not in _ADAPTER_PARAMETERS:
+        parameter = "lora_task_id" if path.startswith("/v2/") else _ADAPTER_PARAMETERS.get(path)
+        if request.method != "POST" or parameter is None:
             # Any name is in the path, as in /v1/adapters/NAME. An upload's body is passed on as it arrives.
             body = request.stream() if request.method == "POST" else None
             return await self._pass(request, "".join(path.split("/", 3)[3:]), body, send)
         whole = await read_body(request)
-        adapter = await parse_body(request, whole, lambda values: _adapter_named_in(values, _ADAPTER_PARAMETERS[path]))
+        adapter = await parse_body(request, whole, lambda values: _adapter_named_in(values, parameter))
         passing = asyncio.create_task(self._pass(request, adapter, whole, send))
         leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect can arrive.
         try:
@@ -106,7 +107,7 @@ class HttpRelay:
                     while is_stream and (events := await reply.content.readany()):
                         await send({"type": "http.response.body", "body": events, "more_body": True})
                 except (aiohttp.ClientError, OSError):
-                    last = f"{error_event(_lost(replica))}data: [DONE]\n\n".encode()
+                    last = error_ending(_lost(replica), request.scope["path"]).encode()
         await send({"type": "http.response.body", "body": last})
 
     async def _get_from_each(self, request: Request) -> dict[str, str]:
@@ -130,8 +131,12 @@ class HttpRelay:
 
 
 def _adapter_named_in(values: object, parameter: str) -> str | None:
-    """Returns the name that a JSON body gives. If the body has the wrong shape, any replica can refuse it."""
-    return name if isinstance(values, dict) and isinstance(name := values.get(parameter), str) else None
+    """Returns the name or id that a JSON body gives. If the body has the wrong shape, any replica can refuse it."""
+    if not isinstance(values, dict):
+        return None
+    if (found := values.get(parameter)) is None and isinstance(nested := values.get("parameters"), dict):
+        found = nested.get(parameter)  # KServe's inputs may stand here.
+    return str(found) if isinstance(found, str | int) else None
 
 
 def _usage_reply(pages: dict[str, str]) -> Response:

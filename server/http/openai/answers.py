@@ -17,7 +17,8 @@ from server.http.names import find_task_id, is_base_model
 from server.http.openai.choices import Choice
 from server.http.openai.requests import GenerationRequest
 from server.http.openai.spelling import Spelling
-from server.http.replies import BadRequestError, error_event, to_json
+from server.http.replies import BadRequestError, error_ending, to_json
+from server.http.streams import STREAM_HEADERS
 from server.limits import SMALL_BODY_BYTES, release_body
 
 if TYPE_CHECKING:
@@ -32,12 +33,6 @@ ToJson = Callable[[Any], str]
 # and their alternatives, over all the choices. It leaves room for 131,072 tokens with 20 alternatives each.
 MAX_PROMPT_ENTRIES = 3_000_000
 _INLINE_SCORED_TOKENS = 8  # The log-probabilities of more tokens than this are encoded off the event loop.
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the tokens back.
-]
 
 
 class Answer:
@@ -163,12 +158,13 @@ class Answer:
             await _all(self._stream_choice(choice, send) for choice in self._choices)
             wants_usage = self._request.stream_options.include_usage
             last = self._event({"choices": [], "usage": self._usage()}) if wants_usage else ""
+            last += "data: [DONE]\n\n"
         except Exception as error:
             if not self._streaming:
                 raise
             self._cancel()
-            last = error_event(error)
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+            last = error_ending(error, "/v1")
+        await send({"type": "http.response.body", "body": last.encode()})
 
     async def _stream_choice(self, choice: Choice, send: Send) -> None:
         """Sends an event for each delta. This loop runs for every token, and shares the GIL with the engine."""
@@ -185,7 +181,7 @@ class Answer:
             if not self._streaming:
                 # The headers wait for the first delta, because a refusal comes in its place and needs its own status.
                 self._streaming = True
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
 
     def _event_template(self, choice: Choice) -> tuple[str, str] | None:

@@ -13,6 +13,7 @@ from lora_cache.client.common import open_upload
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.http import metrics
 from server.http.app import build_app
+from server.http.kserve import MODEL_PATHS
 from server.kserve import add_kserve
 from tests.end_to_end.tenants.conftest import ADAPTER_BYTES
 from tests.server.http.clients import form_of, web_client
@@ -83,6 +84,14 @@ VISITS = {
     "POST /v1/chat/completions": lambda w: w.post(
         "/v1/chat/completions", model=NAME, messages=CHAT, max_tokens=2, temperature=0
     ),
+    **{
+        f"POST {model}/{action}": lambda w, path=f"{model}/{action}": [
+            w.post(path.format(name="ensemble", version=1), text_input=PROMPT, max_tokens=2, lora_task_id=each)
+            for each in (ID, 9)
+        ]
+        for model in MODEL_PATHS
+        for action in ("generate", "generate_stream")
+    },
     "POST /tokenize": lambda w: w.post("/tokenize", model=NAME, prompt=PROMPT),
     "POST /detokenize": lambda w: w.post("/detokenize", model=NAME, tokens=[50]),
     "Generate": lambda w: w.rpc("Generate", pb.GenerateRequest(**REQUEST)),
@@ -191,6 +200,7 @@ def test_a_second_tenant_finds_nothing_of_the_first(start, adapter_folders, tmp_
     own = walk(beside, "acme-admin", folder)
     for name in ("POST /v1/completions", "Generate", "ModelStreamInfer", "ListAdapters", "POST /v1/load_lora_adapter"):
         assert own[name, "first"] != expected[name, "first"]
+    assert all("text_output" in answer for (name, lap), answer in own.items() if "/v2/" in name and lap == "first")
     assert "cached_prompt_tokens: 64" in found["Generate", "second"]
 
 

@@ -176,6 +176,18 @@ def test_openai_and_the_command_line(ray, client):
     assert web.delete("/v1/adapters/a%2Fb c").json()["deleted"]
 
 
+def test_triton_inference_servers_routes(ray, client):
+    client.upload_adapter(FIRST, lora_task_id=7)
+    web, path = web_client(ray, API_KEY), "/v2/models/tensorrt_llm/generate"
+    body = {"input_ids": GIVEN.prompt, "request_output_len": 3, "exclude_input_in_output": True, "end_id": -1}
+    reply = web.post(path, json=body | {"lora_task_id": 7})
+    assert reply.json()["output_ids"] == GIVEN.adapters[str(FIRST)][0]
+    assert web.post(f"{path}_stream", json=body | {"parameters": {"lora_task_id": 7}}).text == f"data: {reply.text}\n\n"
+    assert "not found in cache" in web.post(path, json=body | {"lora_task_id": 8}).json()["error"]
+    assert "key" in web_client(ray).post(path, json=body).json()["error"]
+    assert web_client(ray).get("/v2/health/ready").status_code == 200
+
+
 def test_classify(ray, client):
     client.upload_adapter(GIVEN.classifier, lora_task_id=9, name="mood")
     expected, body = pytest.approx(GIVEN.label_logits, abs=1e-3), {"model": "mood", "input": GIVEN.prompt}
