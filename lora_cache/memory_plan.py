@@ -13,9 +13,10 @@ from lora_cache.kernels.backends import backend_class
 from lora_cache.models.formats import with_precision
 from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec
-from lora_cache.settings import Settings, Size
+from lora_cache.settings import MAX_SPECULATE, Settings, Size
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.units import MIB, format_bytes, format_exact, parse_size
+from lora_cache.validation import check_integer
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _KERNELS = {"cpu": ("cpu", "triton", "reference"), "cuda": ("triton", "reference")}  # the default comes first
@@ -133,6 +134,7 @@ def plan_memory(
     kernels = _choose(f"On {device.type}, --kernels", settings.kernels, offered_kernels, auto=offered_kernels[0])
     specs = with_precision(specs, settings.quantize, settings.activations, kernels)
     defaults = _DEFAULTS[device.type]
+    check_integer("--speculate", settings.speculate, MAX_SPECULATE)  # Drafts use spare rows, and take no memory.
     devices = _count("--tensor-parallel", settings.tensor_parallel, 1)
     most_positions = max(spec.max_positions for spec in specs.values())
     limits = BatchLimits(

@@ -278,6 +278,9 @@ class CacheStats:
     advice: str
     adapter_evictions: tuple[Eviction, ...]  # newest first; bounded
     tensor_parallel: int = 1  # every size is for each of this many devices
+    draft_tokens: int = 0  # that --speculate has had verified since the start
+    accepted_draft_tokens: int = 0
+    draft_acceptance_rate: float = 0.0  # the second of these over the first, or 0 before any draft
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 # A size is a number of bytes, or text such as "100MiB", "10000tokens" or "45%".
 Size = int | str
 
+MAX_SPECULATE = 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -24,6 +26,7 @@ class Settings:
     max_model_len: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
+    speculate: int = 0
     max_waiting_requests: int = 4096
     chat_template: str | None = None  # the path of a Jinja file
     served_model_name: str | Sequence[str] | None = None  # one for each model, in order

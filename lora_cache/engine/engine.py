@@ -101,6 +101,7 @@ class Engine:
             watermark_bytes=memory.watermark_bytes,
             max_waiting=chosen.max_waiting_requests,
             busy_rows=_BUSY_ROWS[memory.device.type],
+            max_drafts=chosen.speculate,
         )
         with contextlib.ExitStack() as undo:
             # The store opens before the weights load, so that a refusal comes at once.

@@ -223,6 +223,9 @@ class Loop:
             self._finish(previous)
         if self._running:
             self._sample(self._running)
+            if plan.has_drafts:  # The next step's positions depend on how many of them are accepted.
+                self._finish(self._running)
+                self._running = None
 
     def _run_alone(self, plan: StepPlan) -> None:
         self._outbox.wake_readers()  # they take the GIL while the kernels run without it

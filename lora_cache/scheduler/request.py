@@ -8,6 +8,7 @@ from kv.pool import Pool
 from lora_cache.adapters.activation import first_adapted_position
 from lora_cache.catalog.version import AdapterVersion, Lease
 from lora_cache.messages import Tier
+from lora_cache.scheduler.drafter import Drafter
 from lora_cache.scheduler.group import ChoiceTokens, Group
 from lora_cache.scheduler.tenant import Share
 from lora_cache.step.limits import BLOCK_TOKENS
@@ -54,6 +55,7 @@ class Request:
     loading: list[Entry] = field(default_factory=list)  # what it was admitted with, and may still be on its way
     times_overtaken: int = 0
     needed_bytes: int = 0  # as of the last time that admission refused it
+    drafter: Drafter | None = None  # made when a step first has room for its drafts
 
     def __post_init__(self) -> None:
         self.num_tokens = len(self.token_ids)
@@ -120,6 +122,11 @@ class Request:
         if last < end < self.max_kv_tokens:
             self.num_tokens += 1
         return spans
+
+    def pass_over(self, accepted_drafts: int) -> None:
+        """Counts drafts as scheduled, once their step has accepted them. No later step may have been planned."""
+        self.num_scheduled_tokens = self.next_output_position = self.num_scheduled_tokens + accepted_drafts
+        self.num_tokens = min(self.num_tokens + accepted_drafts, self.max_kv_tokens)
 
     def _spans(self, first: int, end: int, output_rows: int, output: Output) -> list[Span]:
         """Returns these tokens as one span, or as two if the adapter starts to act among them."""

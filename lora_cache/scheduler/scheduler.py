@@ -17,6 +17,7 @@ from lora_cache.scheduler.fairness import Fairness, offers
 from lora_cache.scheduler.group import ChoiceTokens, Group
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.speculation import Speculation
 from lora_cache.scheduler.stats import count_adapter_lookup, count_prefix_lookup, model_stats, tier_stats
 from lora_cache.scheduler.tenant import NO_TENANT, Tenant
 from lora_cache.scheduler.victims import Claim, victim_of_growth
@@ -32,8 +33,8 @@ _by_age = attrgetter("arrival")
 class Scheduler:
     """A step is `prepare`, `plan` and, once it has run, `commit`.
 
-    The next step may be prepared and planned before this one is committed, but not the one after that. Requests may
-    come and go at any time, even while a step of theirs runs.
+    The next step may be prepared and planned before this one is committed, unless this one has drafts; but never the
+    one after that. Requests may come and go at any time, even while a step of theirs runs.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Scheduler:
         watermark_bytes: int,
         max_waiting: int,
         busy_rows: int = 128,
+        max_drafts: int = 0,
     ) -> None:
         self.waiting: list[Request] = []  # this list and the next are ordered from the oldest
         self.running: list[Request] = []
@@ -59,6 +61,7 @@ class Scheduler:
         self._just_preempted: set[Request] = set()  # since this step's `prepare` began
         self._requests: dict[int, Request] = {}
         self._diagnosis = Diagnosis(limits, busy_rows)
+        self._speculation = Speculation(max_drafts, limits, busy_rows)
 
     @property
     def idle(self) -> bool:
@@ -149,7 +152,7 @@ class Scheduler:
     # A step.
 
     def prepare(self, now: float) -> Transfers:
-        """Finds device bytes for running requests first, then for new pins, then for waiting requests."""
+        """Finds device bytes for running requests first, then for new pins, waiting requests and drafts."""
         self._diagnosis.record(now)  # An empty plan has had no commit to do this.
         self._just_preempted.clear()
         bottleneck = self._grow(now)
@@ -157,7 +160,11 @@ class Scheduler:
             self._admit(now, only_claims=True)
         self._diagnosis.bottleneck = bottleneck or self._load_pins(now) or self._admit(now)
         # At most, every running request needs one more block in the next step.
-        self._pool.save_ahead(sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items()))
+        growth_bytes = sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items())
+        if not (self.waiting or self._diagnosis.bottleneck):
+            self._speculation.reserve(self.running, self._pool, self._watermark_bytes + growth_bytes)
+            self._catalog.note_evictions("running requests needed KV for their drafts", now)
+        self._pool.save_ahead(growth_bytes)
         return self._pool.take_transfers()
 
     def copy_finished(self, copy: Copy) -> None:
@@ -189,7 +196,8 @@ class Scheduler:
             self._diagnosis.bottleneck = self._diagnosis.of_batch(
                 tokens, output_rows, ready=len(ready), running=len(self.running), on_disk=len(self.disk_queue.requests)
             )
-        return StepPlan(model, spans)
+        has_drafts = self._speculation.add_drafts(spans, self._requests, tokens, output_rows)
+        return StepPlan(model, spans, has_drafts)
 
     def commit(self, plan: StepPlan, result: StepResult, seconds: float, now: float) -> None:
         """Takes the tokens of a step that ran for `seconds`, and publishes the blocks that it filled.
@@ -202,11 +210,15 @@ class Scheduler:
             request = self._requests.get(request_id)
             if request is None or request_id in result.failed:
                 continue
+            computed = first_position + len(token_ids)
             if output_rows and output is Output.SAMPLE:
-                for choice in result.sampled[request_id]:
+                for choice in (choices := result.sampled[request_id]):
                     request.token_ids.append(choice.token_id)
+                if output_rows > 1:
+                    self._speculation.settle(request, drafted=output_rows - 1, accepted=len(choices) - 1)
+                    computed -= output_rows - len(choices)
             if request.table.blocks:  # otherwise it has been preempted since
-                request.num_computed_tokens = computed = first_position + len(token_ids)
+                request.num_computed_tokens = computed
                 if computed // BLOCK_TOKENS > request.table.published:
                     request.table.publish(computed)
 
@@ -401,6 +413,9 @@ class Scheduler:
             running_requests=len(self.running),
             waiting_requests=self.waiting_requests,
             preemptions=self.preemptions,
+            draft_tokens=(drafted := self._speculation.draft_tokens),
+            accepted_draft_tokens=(accepted := self._speculation.accepted_tokens),
+            draft_acceptance_rate=accepted / max(drafted, 1),
             bottleneck=bottleneck,
             advice=advice,
             adapter_evictions=self._catalog.departures.evictions(now),

@@ -34,7 +34,7 @@ class PlacedAdapter:
 class Output(Enum):
     """What becomes of the logits of a span's output rows."""
 
-    SAMPLE = auto()  # they choose the request's next token
+    SAMPLE = auto()  # they choose the request's next token, and one more for each draft that they accept
     SCORE = auto()  # each row gives the log-probability of the prompt token that follows it
     POOL = auto()  # they are a classifier's, one for each label, and are the request's whole answer
 
@@ -43,7 +43,7 @@ class Span(NamedTuple):
     """Consecutive tokens of one request. A request's spans in one step follow each other."""
 
     request_id: int
-    token_ids: list[int]  # the first may be LAST_SAMPLE
+    token_ids: list[int]  # the first may be LAST_SAMPLE, and the last may be drafts
     first_position: int
     block_offsets: "array[int]"  # bytes, typecode "q"; from position 0 to the span's end at least
     adapter: PlacedAdapter | None
@@ -53,6 +53,11 @@ class Span(NamedTuple):
     @property
     def end_position(self) -> int:
         return self.first_position + len(self.token_ids)
+
+    @property
+    def drafts(self) -> list[int]:
+        """The tokens at its end that are only guesses. Each is accepted if the row before it samples that token."""
+        return self.token_ids[1 - self.output_rows :] if self.output_rows > 1 and self.output is Output.SAMPLE else []
 
 
 @dataclass(frozen=True)
@@ -64,3 +69,4 @@ class StepPlan:
 
     model: ScheduledModel
     spans: list[Span]
+    has_drafts: bool = False  # If so, its result decides the positions in the next step, which must wait for it.

@@ -1110,6 +1110,9 @@ class CacheStats(_message.Message):
     ADVICE_FIELD_NUMBER: _builtins.int
     ADAPTER_EVICTIONS_FIELD_NUMBER: _builtins.int
     TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_ACCEPTANCE_RATE_FIELD_NUMBER: _builtins.int
     running_requests: _builtins.int
     waiting_requests: _builtins.int
     preemptions: _builtins.int
@@ -1118,6 +1121,11 @@ class CacheStats(_message.Message):
     """The bottleneck in a sentence, with the setting that would relieve it."""
     tensor_parallel: _builtins.int
     """The number of devices. Every size in this message is for one of them."""
+    draft_tokens: _builtins.int
+    """The drafts that --speculate has had verified since the start, and those that were accepted."""
+    accepted_draft_tokens: _builtins.int
+    draft_acceptance_rate: _builtins.float
+    """accepted_draft_tokens / draft_tokens, or 0 before any draft."""
     @_builtins.property
     def device(self) -> Global___TierStats: ...
     @_builtins.property
@@ -1141,10 +1149,13 @@ class CacheStats(_message.Message):
         advice: _builtins.str = ...,
         adapter_evictions: _abc.Iterable[Global___Eviction] | None = ...,
         tensor_parallel: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
+        draft_acceptance_rate: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_evictions", b"adapter_evictions", "advice", b"advice", "bottleneck", b"bottleneck", "device", b"device", "host", b"host", "models", b"models", "preemptions", b"preemptions", "running_requests", b"running_requests", "tensor_parallel", b"tensor_parallel", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapter_evictions", b"adapter_evictions", "advice", b"advice", "bottleneck", b"bottleneck", "device", b"device", "draft_acceptance_rate", b"draft_acceptance_rate", "draft_tokens", b"draft_tokens", "host", b"host", "models", b"models", "preemptions", b"preemptions", "running_requests", b"running_requests", "tensor_parallel", b"tensor_parallel", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,7 @@ _SETTING_FLAGS = {
     "max_model_len": ("N", "The most tokens in one request, prompt and output together."),
     "max_batch_size": ("N", "The most requests in one step."),
     "max_batch_tokens": ("N", "The most tokens in one step."),
+    "speculate": ("N", "Verify up to N guessed tokens of a request in a step, if it has room. The output is the same."),
     "max_waiting_requests": ("N", "The length of the queue. Requests beyond it get RESOURCE_EXHAUSTED."),
     "chat_template": (
         "FILE",

@@ -42,6 +42,8 @@ def stats_view(stats: CacheStats, width: int) -> RenderableType:
         ),
         one_line(stats.advice),
     ]
+    if stats.draft_tokens:
+        lines.append(f"Speculation: {stats.draft_acceptance_rate:.0%} of {stats.draft_tokens:,} drafts accepted")
     for eviction in stats.adapter_evictions[:_EVICTIONS_SHOWN]:
         left = f"Adapter {eviction.lora_task_id} left the {eviction.tier} tier {eviction.seconds_ago:,.0f} s ago"
         lines.append(Text(f"{left}: {one_line(eviction.reason)}", style="dim"))

@@ -200,6 +200,8 @@ def _requests(stats: CacheStats, timings: Timings) -> Iterator[_Family]:
         ("preemptions", "Times that a running request gave up its place on the device.", stats.preemptions),
         ("prompt_tokens", "Prompt tokens, cached or not, of requests that got a first token.", timings.prompt_tokens),
         ("output_tokens", "Tokens generated.", timings.output_tokens),
+        ("draft_tokens", "Tokens that speculation guessed, and that a step verified.", stats.draft_tokens),
+        ("accepted_draft_tokens", "Guessed tokens that were right.", stats.accepted_draft_tokens),
         ("disk_read_failures", "Adapters that could not be read from the store.", timings.disk_read_failures),
     ):
         yield _Family(f"lora_cache_{name}", "counter", meaning, [("_total", {}, count)])

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from lora_cache.catalog.history import MAX_KEPT_VERSIONS
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.settings import Settings
+from lora_cache.settings import MAX_SPECULATE, Settings
 from lora_cache.units import parse_size
 from server.commands.options import DEFAULT_HOST, DEFAULT_PORT
 from server.fronts import is_only_loopback
@@ -21,7 +21,7 @@ _Text = Annotated[str, Field(min_length=1)]
 
 _SIZES = ("device_cache", "device_memory", "host_cache", "watermark")
 _COUNTS = ("tensor_parallel", "max_model_len", "max_batch_size", "max_batch_tokens", "max_waiting_requests")
-_NUMBERS = (*_COUNTS, "port", "http_port", "http_keep_alive", "grace_seconds", "keep_versions")
+_NUMBERS = (*_COUNTS, "port", "http_port", "http_keep_alive", "grace_seconds", "keep_versions", "speculate")
 
 # These flags of `serve` are refused here, each with advice on what to do instead.
 _REFUSED = {
@@ -42,6 +42,7 @@ class Config(Settings):
     quantize: Literal["int8", "int4", "nf4"] | None = None
     activations: Literal["auto", "exact", "int8"] = "auto"
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
+    speculate: Annotated[int, Field(ge=0, le=MAX_SPECULATE)] = 0
     adapter_root: _Text | None = None
     tenants: _Text | None = None
     host: _Text = DEFAULT_HOST

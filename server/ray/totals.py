@@ -45,6 +45,7 @@ def total_stats(by_replica: Mapping[str, pb.CacheStats]) -> pb.CacheStats:
         for model in other.models:
             if model.name in models:  # The replicas' models differ while a new config rolls out.
                 _add(models[model.name], model)
+    total.draft_acceptance_rate = total.accepted_draft_tokens / max(total.draft_tokens, 1)
     total.ClearField("adapter_evictions")
     total.MergeFrom(newest)
     return total

@@ -20,6 +20,7 @@ from lora_cache.scheduler.budget import Budget
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.scheduler import Scheduler
+from lora_cache.scheduler.speculation import Speculation
 from tests.support.simulator.rig import Rig
 from tests.support.simulator.simulation import Simulation
 
@@ -45,6 +46,9 @@ def test_every_invariant_holds():
             "adapter left the host": stats.host.adapters.evictions,
             "KV left the host": stats.host.kv_blocks.evictions,
             "token fed back on the device": rig.machine.fed_back_tokens,
+            "draft after a token fed back": rig.machine.drafts_after_fed_back_tokens,
+            "accepted draft": stats.accepted_draft_tokens,
+            "rejected draft": stats.draft_tokens - stats.accepted_draft_tokens,
             "step of a request that had ended": rig.machine.rows_of_ended_requests,
             "disk read": sum(rig.loop.timings.disk_read.counts),
             "failed disk read": rig.loop.timings.disk_read_failures,
@@ -252,6 +256,16 @@ def lose_the_sample_of_a_preempted_request(patch):
     patch(Scheduler, "commit", commit_the_running)
 
 
+def plan_before_the_drafts_are_verified(patch):
+    plan = Scheduler.plan
+    patch(Scheduler, "plan", lambda self: replace(plan(self), has_drafts=False))
+
+
+def keep_the_kv_of_a_rejected_draft(patch):
+    settle = Speculation.settle
+    patch(Speculation, "settle", lambda self, request, drafted, accepted: settle(self, request, drafted, drafted))
+
+
 def take_a_scored_prefix_from_the_cache(patch):
     patch(Request, "reusable_blocks", property(lambda self: (len(self.token_ids) - 1) // 16))
 
@@ -274,6 +288,8 @@ FAULTS = {
     sample_before_the_last_tokens_are_known: "penalties would miss",
     feed_back_the_last_known_token: "differs from that of the request run alone|read other KV",
     lose_the_sample_of_a_preempted_request: "was not sampled|scores are wrong|hangs|read other KV",
+    plan_before_the_drafts_are_verified: "read other KV|penalties would miss",
+    keep_the_kv_of_a_rejected_draft: "read other KV",
     take_a_scored_prefix_from_the_cache: "was not sampled|scores are wrong",
     ignore_the_limit_on_output_rows: "too many output rows",
     leak_the_adapters_device_pin: "device pins differ",

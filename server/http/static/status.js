@@ -95,6 +95,8 @@ function showStats(stats) {
   $("preemptions").textContent = count(stats.preemptions);
   $("bottleneck").textContent = BOTTLENECKS[stats.bottleneck] ?? stats.bottleneck;
   $("advice").textContent = stats.advice;
+  $("drafts").textContent = `Speculation: ${Math.round(100 * stats.draft_acceptance_rate)}% of ${count(stats.draft_tokens)} drafts accepted.`;
+  $("drafts").hidden = !stats.draft_tokens;
   showSpeed(stats.totals);
   showTier($("device"), "Device tier", stats.device);
   showTier($("host"), "Host tier", stats.host);

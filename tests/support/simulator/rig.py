@@ -33,6 +33,8 @@ class Rig:
         block_bytes=(BLOCK,),
         store=None,
         overlaps=False,
+        max_drafts=0,
+        busy_rows=128,
     ):
         self.now = 0.0
         self.step_seconds = [STEP_SECONDS] * len(block_bytes)
@@ -46,7 +48,9 @@ class Rig:
         self.pool = WatchedPool(device_bytes, host_bytes, ALIGNMENT)
         self.models = [Model(self, index, size) for index, size in enumerate(block_bytes)]
         self.catalog = Catalog(self.pool, self.models)
-        self.scheduler = stepping.WatchedScheduler(self, watermark_bytes=watermark_bytes, max_waiting=max_waiting)
+        self.scheduler = stepping.WatchedScheduler(
+            self, watermark_bytes=watermark_bytes, max_waiting=max_waiting, max_drafts=max_drafts, busy_rows=busy_rows
+        )
         self.machine = stepping.MachineExecutor(self, device_bytes, host_bytes, overlaps)
         self.loop = SimulatedLoop(self)
         self.admin = Administrator(self, store)

@@ -37,6 +37,7 @@ class Simulation:
             "block_bytes": random.choice(MODELS),
             "store": MemoryStore() if seed % 2 else None,
             "overlaps": seed % 3 > 0,
+            "max_drafts": (0, 0, 0, 0, 1, 4, 20)[seed % 7],
         }
         self.rig = Rig(**self.options)
         self.failure_chance = random.choice((0, 0.05, 0.2))  # of each write and each access to the disk

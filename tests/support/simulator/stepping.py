@@ -83,7 +83,7 @@ class MachineExecutor(Machine):
     def __init__(self, rig, device_bytes, host_bytes, overlaps):
         super().__init__(device_bytes, host_bytes)
         self.overlaps, self.last_step = overlaps, None
-        self.fed_back_tokens = self.rows_of_ended_requests = 0
+        self.fed_back_tokens = self.drafts_after_fed_back_tokens = self.rows_of_ended_requests = 0
         self.tiers, self.failure = self, Future()
         self.ending_copies = self.sample_fails = None  # `turn` sets both
         self.copies_end_at_once = True  # as on a CPU, in every turn so far
@@ -111,9 +111,10 @@ class MachineStep:
         self._rows = []  # each span with outputs, and the state after each of its output rows
         self.device_tokens = {}
         for span in plan.spans:
-            if span.token_ids == [LAST_SAMPLE]:
+            if span.token_ids[0] == LAST_SAMPLE:
                 assert span.request_id in previous.device_tokens, "a step asked for a token that was not sampled"
-                span = span._replace(token_ids=[previous.device_tokens[span.request_id]])
+                span = span._replace(token_ids=[previous.device_tokens[span.request_id], *span.drafts])
+                rig.machine.drafts_after_fed_back_tokens += len(span.drafts)
                 rig.machine.fed_back_tokens += 1
             states = rig.machine.compute(plan.model, span, rig.clients[span.request_id])
             if span.output_rows:
@@ -126,12 +127,14 @@ class MachineStep:
             if self._rig.machine.sample_fails():
                 outputs.failed.add(request_id)
             if span.output is Output.SAMPLE:
-                self.device_tokens[request_id] = choose(states[0])
-                outputs.sampled[request_id] = [Choice(choose(states[0]))]
+                chosen = list(map(choose, states))
+                kept = next(row for row, draft in enumerate([*span.drafts, None]) if draft != chosen[row]) + 1
+                self.device_tokens[request_id] = chosen[-1]
+                outputs.sampled[request_id] = list(map(Choice, chosen[:kept]))
             if sampling_state is None:
                 self._rig.machine.rows_of_ended_requests += 1
             elif span.output is Output.SAMPLE:
-                earlier_tokens = span.end_position - len(self._rig.clients[request_id].prompt_ids)
+                earlier_tokens = span.end_position - len(span.drafts) - len(self._rig.clients[request_id].prompt_ids)
                 assert sampling_state.output_tokens == earlier_tokens, "penalties would miss a token"
             else:
                 positions = range(span.end_position - span.output_rows + 1, span.end_position + 1)

@@ -1,0 +1,97 @@
+"""Speculation takes fewer steps, and changes no answer."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lora_cache import Engine, InvalidArgumentError, Sampling
+from tests.support.parity import PROMPT, TOLERANCE, set_overlap, small_engine
+from tests.support.serving import assert_drains
+from tests.support.tiny import make_adapter, make_model, peft_prompt_logprobs
+
+FEW_TOKENS = (7, 8, 9)  # A random model repeats itself only if it has little to choose from.
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def adapters(model, tmp_path_factory):
+    configs = ({"r": 2}, {"r": 5, "modules_to_save": ["lm_head"]})
+    return [make_adapter(tmp_path_factory.mktemp("adapter"), model, seed, **each) for seed, each in enumerate(configs)]
+
+
+def assert_some_drafts_hit_and_some_miss(engine):
+    stats = engine.stats()
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
+    assert stats.draft_acceptance_rate == stats.accepted_draft_tokens / stats.draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("kernels", "ranks"),
+    [("reference", 1), ("cpu", 1), ("triton", 1), ("cpu", 2), pytest.param("triton", 2, marks=pytest.mark.slow)],
+)
+def test_drafts_are_verified_under_each_requests_own_adapter(model, adapters, kernels, ranks):
+    if kernels == "triton" and 0 < torch.cuda.device_count() < ranks:
+        pytest.skip("needs two GPUs")
+    prompt, allowed = [7, 7, 7, 8, 7, 7, 8, 8, 8, 7, 8, 7], [7, 8]
+    sampling = Sampling(max_tokens=8, logprobs=True, allowed_token_ids=allowed)
+    with small_engine(model, kernels, tensor_parallel=ranks, max_batch_size=4, speculate=3) as engine:
+        set_overlap(engine, kernels == "triton" or ranks > 1)
+        ids = [None, *(engine.upload_adapter(adapter).lora_task_id for adapter in adapters)]
+        running = [engine.submit(prompt, lora_task_id=task_id, sampling=sampling) for task_id in ids]
+        for adapter, generation in zip((None, *adapters), running, strict=True):
+            answer = generation.result()
+            expected = peft_prompt_logprobs(model, adapter, prompt + answer.token_ids)[-8:, allowed].max(-1)
+            assert answer.token_ids == [allowed[index] for index in expected.indices]
+            assert answer.logprobs == pytest.approx(expected.values.tolist(), abs=TOLERANCE)
+        assert engine.stats().accepted_draft_tokens
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_every_answer_is_the_same_to_the_bit(model, adapters, overlaps):
+    def answers(engine, samplings):
+        running = [
+            engine.submit(PROMPT[index : 20 + index], lora_task_id=(None, 0, 1)[index % 3], sampling=sampling)
+            for index, sampling in enumerate(samplings)
+        ]
+        results = [generation.result() for generation in running]
+        assert_drains(engine)
+        return [replace(each, usage=(each.usage.prompt_tokens, each.usage.output_tokens)) for each in results]
+
+    plain = Sampling(max_tokens=90, allowed_token_ids=FEW_TOKENS, temperature=0.7, logprobs=True, top_logprobs=2)
+    samplings = [replace(plain, seed=seed) for seed in range(10)]
+    settings = {"device_cache": "256KiB", "max_model_len": 128}
+    with small_engine(model, "cpu", **settings) as without, small_engine(model, "cpu", speculate=6, **settings) as on:
+        for engine in (without, on):
+            for task_id, adapter in enumerate(adapters):
+                engine.upload_adapter(adapter, lora_task_id=task_id)
+        whole = answers(without, samplings)
+        changes = [
+            {"temperature": 0},
+            {"stop": [whole[1].text[40:52]]},
+            {"stop_token_ids": [8], "min_tokens": 45},
+            {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.05},
+            {"temperature": 0, "frequency_penalty": 0.2, "max_tokens": 33},
+            {"top_p": 0.8, "top_k": 2},
+            {"prompt_logprobs": True, "logit_bias": {9: 2.0}},
+            {"max_tokens": 2},
+        ]
+        samplings[: len(changes)] = [replace(each, **change) for each, change in zip(samplings, changes, strict=False)]
+        expected = answers(without, samplings)
+        assert [each.finish_reason for each in expected[:4]] == ["length", "stop", "stop", "length"]
+        set_overlap(on, overlaps)
+        assert answers(on, samplings) == expected
+        assert on.stats().preemptions
+        assert_some_drafts_hit_and_some_miss(on)
+        assert on.usage()[0].output_tokens == sum(len(each.token_ids) for each in expected)
+        assert without.stats().draft_tokens == 0
+
+
+@pytest.mark.parametrize("value", [-1, 33, 1.5, True, "4"])
+def test_a_bad_number_of_drafts_is_refused(model, value):
+    with pytest.raises(InvalidArgumentError, match="--speculate must be a whole number from 0 to 32"):
+        Engine(model, speculate=value)
