@@ -56,8 +56,12 @@ class ModelMemory:
         return self.spec.weight_bytes(self.dtype.itemsize)
 
     @property
+    def kv_dtype_name(self) -> str:
+        return "int8" if self.spec.int8_kv else self.dtype_name
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return self.spec.kv_values_per_token * self.dtype.itemsize
+        return self.spec.kv_bytes_per_token(self.dtype.itemsize)
 
     @property
     def alignment_bytes(self) -> int:
@@ -136,6 +140,7 @@ def plan_memory(
     defaults = _DEFAULTS[device.type]
     check_integer("--speculate", settings.speculate, MAX_SPECULATE)  # Drafts use spare rows, and take no memory.
     devices = _count("--tensor-parallel", settings.tensor_parallel, 1)
+    int8_kv = _choose("--kv-dtype", settings.kv_dtype, ["int8"], auto="auto") == "int8"
     most_positions = max(spec.max_positions for spec in specs.values())
     limits = BatchLimits(
         max_batch_size=_count("--max-batch-size", settings.max_batch_size, defaults.max_batch_size),
@@ -146,7 +151,7 @@ def plan_memory(
     def size_model(name: str, spec: ModelSpec) -> ModelMemory:
         dtype = _DTYPES[_choose("--dtype", settings.dtype, _DTYPES, auto=spec.checkpoint_dtype)]
         try:
-            shard = shard_spec(spec, devices)
+            shard = replace(shard_spec(spec, devices), int8_kv=int8_kv)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{_label(name, len(specs))}{error}") from None
         # The workspace is sized before the length is lowered to fit the tier, because the tier's size may depend on the
@@ -275,7 +280,8 @@ def describe(plan: MemoryPlan) -> list[str]:
         f"Device tier: {format_exact(plan.device_cache_bytes)}, watermark {format_exact(plan.watermark_bytes)}",
         f"Host tier:   {format_exact(plan.host_cache_bytes)}",
         *(
-            f"KV cache:    {_label(model.name, count)}{model.kv_bytes_per_token:,} bytes per token; "
+            f"KV cache:    {_label(model.name, count)}{model.kv_bytes_per_token:,} bytes per token "
+            f"in {model.kv_dtype_name}; "
             f"{model.tokens_in(plan.device_cache_bytes):,} tokens fit in the device tier, "
             f"and a request may have {model.limits.max_model_len:,}"
             for model in plan.models
@@ -348,7 +354,7 @@ def _require_equal_gpus(devices: list[torch.device]) -> None:
 def _choose(flag: str, given: str, offered: Collection[str], *, auto: str) -> str:
     name = str(given).strip().lower().removeprefix("torch.")
     name = auto if name == "auto" else name
-    if name not in offered:
+    if name not in (auto, *offered):
         raise InvalidArgumentError(f"{flag} must be one of auto, {', '.join(offered)}, not {name!r}.")
     return name
 

@@ -17,6 +17,7 @@ class Settings:
     dtype: str = "auto"
     quantize: str | None = None
     activations: str = "auto"
+    kv_dtype: str = "auto"
     kernels: str = "auto"
     tensor_parallel: int = 1
     device_cache: Size | None = None

@@ -55,9 +55,9 @@ class Engine:
     """Base models, their two cache tiers and the thread that runs them. Threads may share an engine.
 
     `model` is a hub name or a folder, or a list of them. The keyword arguments are `serve`'s flags: `device`, `dtype`,
-    `kernels`, `tensor_parallel`, `device_cache`, `device_memory`, `host_cache`, `watermark`, `max_model_len`,
-    `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, `chat_template`, `served_model_name`, and
-    `adapter_store`: a folder in which adapters outlast eviction and restarts, with `keep_versions` earlier versions
+    `kv_dtype`, `kernels`, `tensor_parallel`, `device_cache`, `device_memory`, `host_cache`, `watermark`,
+    `max_model_len`, `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, `chat_template`, `served_model_name`,
+    and `adapter_store`: a folder in which adapters outlast eviction and restarts, with `keep_versions` earlier versions
     of each. With `shared_store`, other engines may use that folder at the same time.
     `tenants` is the file that names the parties for which `as_tenant` can act.
     """

@@ -60,7 +60,7 @@ class Kernels(ABC, Generic[RowsT]):
     """The operations of a forward pass, cut where a back end can fuse the adapter into what consumes it.
 
     Adapters and KV are read in place from `arena`, the device tier. Bytes that no table points to may be NaN. How a KV
-    block orders its values is the back end's own affair.
+    block orders its values is the back end's own affair. With `spec.int8_kv`, they are those of `quantise_heads`.
 
     A forward pass makes the same calls whatever the batch, so a back end may record it once and replay it. The result
     of an operation lasts until the next call of the same operation.

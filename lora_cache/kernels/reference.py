@@ -10,14 +10,13 @@ from torch.nn import functional
 
 from lora_cache.adapters.layout import ABSENT, MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
+from lora_cache.kernels.int8_kv import quantise_heads
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, saved_norm_tables
 from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
-
-KEYS, VALUES = range(2)
 
 
 class Rows(NamedTuple):
@@ -81,11 +80,11 @@ class ReferenceKernels(Kernels[Rows]):
         queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
         queries = self._rotate(self._normalise(queries, attention.query_norm, x.norm_starts), attention.rope)
         keys = self._rotate(self._normalise(keys, attention.key_norm, x.norm_starts), attention.rope)
+        stored = self._kv_as_bytes(torch.stack([keys, values]))
         for first_row, count, first_position, first_block in self._batch.spans.tolist():
             for row, position in enumerate(range(first_position, first_position + count), first_row):
                 block = self._block(first_block + position // BLOCK_TOKENS, attention.layer)
-                block[KEYS, position % BLOCK_TOKENS] = keys[row]
-                block[VALUES, position % BLOCK_TOKENS] = values[row]
+                block[:, position % BLOCK_TOKENS] = stored[:, row]
         return x._replace(values=queries)
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
@@ -93,7 +92,7 @@ class ReferenceKernels(Kernels[Rows]):
         for first_row, count, first_position, first_block in self._batch.spans.tolist():
             length = first_position + count
             blocks = [self._block(first_block + index, attention.layer) for index in range(-(-length // BLOCK_TOKENS))]
-            stored = torch.cat(blocks, dim=1)[:, :length].float()
+            stored = self._kv_from_bytes(torch.cat(blocks, dim=1)[:, :length])
             keys, values = stored.repeat_interleave(spec.query_heads // spec.kv_heads, dim=2)
             scores = torch.einsum("qhd,khd->hqk", queries.values[first_row : first_row + count], keys)
             scores = _softcap(scores * spec.attention_scale, spec.attention_softcap)
@@ -177,10 +176,20 @@ class ReferenceKernels(Kernels[Rows]):
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
     def _block(self, index: int, layer: int) -> Tensor:
-        """One layer of a KV block, as [2, BLOCK_TOKENS, kv_heads, head_size]."""
-        count = 2 * BLOCK_TOKENS * self.spec.kv_heads * self.spec.head_size
-        values = self._values(int(self._batch.block_offsets[index]), layer * count, count)
-        return values.view(2, BLOCK_TOKENS, self.spec.kv_heads, self.spec.head_size)
+        """One layer of a KV block, as [key or value, BLOCK_TOKENS, kv_heads, the bytes of a head]."""
+        size = BLOCK_TOKENS * self.spec.kv_bytes_per_token(self.dtype.itemsize) // len(self.spec.layers)
+        start = int(self._batch.block_offsets[index]) + layer * size
+        return self.arena[start : start + size].view(2, BLOCK_TOKENS, self.spec.kv_heads, -1)
+
+    def _kv_as_bytes(self, heads: Tensor) -> Tensor:
+        parts = quantise_heads(heads) if self.spec.int8_kv else (heads.to(self.dtype),)
+        return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
+
+    def _kv_from_bytes(self, stored: Tensor) -> Tensor:
+        if not self.spec.int8_kv:
+            return stored.view(self.dtype).float()
+        codes, scales = stored.tensor_split([self.spec.head_size], dim=-1)
+        return codes.view(torch.int8) * scales.contiguous().view(torch.bfloat16).float()
 
     def _values(self, byte_offset: int, first: int, count: int) -> Tensor:
         start = byte_offset + first * self.dtype.itemsize

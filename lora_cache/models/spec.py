@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 Activation = Literal["silu", "gelu_tanh"]
+KV_SCALE_BYTES = 2
 # The size of every packed group is a multiple of this. A matrix whose groups would not be is held as plain floats.
 GROUP_UNIT = 32
 
@@ -179,6 +180,7 @@ class ModelSpec:
     activations: Literal["exact", "int8"] = "exact"  # With int8, a packed matrix's input may be rounded to 8 bits.
     warnings: tuple[str, ...] = ()  # These say where the answers will differ from what the checkpoint intends.
     alignment_limit: int = 8  # This is lower if the model shares the arena with one that is less aligned.
+    int8_kv: bool = False  # Each head of a token's keys and values is stored as int8 codes and a scale.
     shard: Shard | None = None  # In a shard's spec, all the shapes above are those on its device.
 
     @property
@@ -235,6 +237,11 @@ class ModelSpec:
     @property
     def kv_values_per_token(self) -> int:
         return 2 * len(self.layers) * self.kv_heads * self.head_size
+
+    def kv_bytes_per_token(self, value_bytes: int) -> int:
+        """`value_bytes` is the size of the serving dtype."""
+        head_bytes = self.head_size + KV_SCALE_BYTES if self.int8_kv else self.head_size * value_bytes
+        return 2 * len(self.layers) * self.kv_heads * head_bytes
 
     @cached_property
     def alignment_values(self) -> int:

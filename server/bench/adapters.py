@@ -63,7 +63,7 @@ def uploaded_adapters(
     """Uploads the adapters, yields their task ids, and then deletes them. It refuses to evict any other adapter."""
     stats = client.stats()
     served, shard = min(stats.models, key=lambda each: each.name != model), shard_spec(spec, stats.tensor_parallel)
-    needed_bytes = adapter_values(shard, sum(ranks)) * (served.kv_bytes_per_token // shard.kv_values_per_token)
+    needed_bytes = adapter_values(shard, sum(ranks)) * (4 if served.dtype == "float32" else 2)
     room_bytes = stats.host.capacity_bytes - stats.host.adapter_bytes
     if needed_bytes > room_bytes:
         raise ResourceExhaustedError(

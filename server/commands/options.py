@@ -41,6 +41,7 @@ _SETTING_FLAGS = {
     "dtype": ("auto|float32|bfloat16|float16", "How weights, adapters and KV are stored. auto: as the checkpoint is."),
     "quantize": ("int8|int4|nf4", "Quantise the weights as they load. nf4 gives the base that QLoRA trains on."),
     "activations": ("auto|exact|int8", "The arithmetic. auto: int8 with --quantize int8|int4 on a CPU."),
+    "kv_dtype": ("auto|int8", "How KV is stored. auto: as --dtype. int8 fits nearly twice the tokens of 16 bits."),
     "kernels": ("auto|cpu|triton|reference", "Which kernels compute."),
     "tensor_parallel": ("N", "Split each model over N devices. Sizes are for each of them."),
     "device_cache": ("SIZE", "The device tier, which adapters and KV share: 100MiB, 10000tokens or 45%."),

@@ -122,6 +122,7 @@ def figures(plan: MemoryPlan, sized: Sequence[SizedModel]) -> dict[str, Any]:
             "dtype": each.model.dtype_name,
             "weight_format": each.model.spec.weight_format,
             "activations": each.model.spec.activations,
+            "kv_dtype": each.model.kv_dtype_name,
             "weight_bytes": each.model.weight_bytes,
             "workspace_bytes": each.model.workspace_bytes,
             "kv_bytes_per_token": each.model.kv_bytes_per_token,
@@ -182,8 +183,10 @@ def _what_fits(plan: MemoryPlan, sized: SizedModel) -> tuple[str, str]:
 
 
 def _unit_rows(sized: SizedModel) -> list[tuple[str, int, str]]:
+    model = sized.model
+    token = "One int8 KV token" if model.spec.int8_kv else "One KV token"
     return [
-        ("One KV token", sized.model.kv_bytes_per_token, f"up to {sized.model.limits.max_model_len:,} in a request"),
+        (token, model.kv_bytes_per_token, f"up to {model.limits.max_model_len:,} in a request"),
         ("One adapter", sized.adapter_bytes, sized.adapter_label),
     ]
 

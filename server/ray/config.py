@@ -41,6 +41,7 @@ class Config(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantize: Literal["int8", "int4", "nf4"] | None = None
     activations: Literal["auto", "exact", "int8"] = "auto"
+    kv_dtype: Literal["auto", "int8"] = "auto"
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     speculate: Annotated[int, Field(ge=0, le=MAX_SPECULATE)] = 0
     adapter_root: _Text | None = None
@@ -107,7 +108,7 @@ def _normalised(name: str, value: object) -> object:
         return int(value)
     if name in _SIZES and isinstance(value, float):
         return str(value)
-    if name in ("device", "dtype", "kernels") and isinstance(value, str):
+    if name in ("device", "dtype", "kv_dtype", "kernels") and isinstance(value, str):
         return value.strip().lower().removeprefix("torch.")
     return "off" if name == "http_port" and value is False else value
 

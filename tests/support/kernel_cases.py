@@ -6,6 +6,7 @@ rig.check(punica_requests(rig.spec, "skewed"))
 
 import itertools
 import random
+import statistics
 import zlib
 from array import array
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ LIMITS = BatchLimits(max_batch_size=8, max_batch_tokens=48, max_model_len=512)
 PUNICA_SHAPES = ("distinct", "uniform", "skewed", "identical")
 # Of logits whose standard deviation is about one. In 16 bits a back end may round every activation.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+# A key or value that lies on the border of two int8 codes may round either way, which moves its request's logits by up
+# to this much. That is rare, so in float32 most rows must still meet the tolerance above.
+INT8_KV_TOLERANCE = 2e-2
 _NAN_BYTE = 0xFF  # NaN in every dtype, at any alignment
 
 
@@ -206,7 +210,7 @@ class Workload:
         pieces = {adapter: _random_pieces(spec, adapter.layout, rng.getrandbits(32)) for adapter in adapters}
         block_counts = [-(-(each.prompt_tokens + each.decode_steps) // BLOCK_TOKENS) for each in requests]
         sizes = [len(piece) for piece in itertools.chain(*pieces.values())]
-        sizes += [BLOCK_TOKENS * spec.kv_values_per_token] * sum(block_counts)
+        sizes += [BLOCK_TOKENS * spec.kv_bytes_per_token(dtype.itemsize) // dtype.itemsize] * sum(block_counts)
 
         offsets, self.end_byte = [0] * len(sizes), first_byte
         for index in rng.sample(range(len(sizes)), len(sizes)):
@@ -296,13 +300,14 @@ class Rig:
         workload = Workload(self.spec, self.dtype, requests, self.limits, self.first_byte, seed)
         for kernels in (self.kernels, self.reference):
             workload.write_to(kernels.arena, self.first_byte)
-        self.contents = workload.contents
+        self.contents, self._row_errors = workload.contents, []
         return [build_batch(step) for step in workload.steps]
 
     def check(self, requests, seed=0):
         """Asserts that every step's logits equal the reference's, and that no adapter was written over."""
         for number, batch in enumerate(self.place(requests, seed)):
             self.compare(self.kernels.with_saved_heads(self.kernels.run(batch), batch), batch, f"step {number}")
+        assert not self._row_errors or statistics.median(self._row_errors) <= TOLERANCES[self.dtype]
         for offset, values in self.contents:
             assert torch.equal(self.kernels.arena[offset : offset + values.nbytes].cpu(), values.view(torch.uint8))
 
@@ -312,6 +317,9 @@ class Rig:
         assert expected.isfinite().all()
         expected = self.reference.with_saved_heads(expected, batch)
         tolerance = TOLERANCES[self.dtype]
+        if self.spec.int8_kv:
+            tolerance = max(tolerance, INT8_KV_TOLERANCE)
+            self._row_errors += (logits - expected).nan_to_num().abs().amax(1).tolist()
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0, msg=lambda text: f"{label}: {text}")
 
     def close(self):

@@ -84,6 +84,6 @@ def _plan_of_rank(rank: int, checkpoints: Sequence[Checkpoint], memory: MemoryPl
     models = []
     for checkpoint, model in zip(checkpoints, memory.models, strict=True):
         shard = shard_spec(checkpoint.spec, memory.tensor_parallel, rank)
-        shard = replace(shard, activations=model.spec.activations)
+        shard = replace(shard, activations=model.spec.activations, int8_kv=model.spec.int8_kv)
         models.append(replace(model, spec=replace(shard, alignment_limit=model.spec.alignment_limit)))
     return replace(memory, device=memory.devices[rank], models=tuple(models))

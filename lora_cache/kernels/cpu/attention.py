@@ -1,12 +1,13 @@
 """Paged attention, with one kernel for both prefill and decode.
 
-For each layer and KV head, a block holds the keys as [head_size, BLOCK_TOKENS] and then the values transposed, so that
-both products run along rows. The softmax is computed online, over chunks of keys that start at fixed positions.
+The softmax is computed online, over chunks of keys that start at fixed positions. With int8 KV, both products run on
+the codes: the keys' scales then multiply the scores, and the values' scales the softmax's weights.
 """
 
 import numpy as np
 
-from lora_cache.kernels.cpu.primitives import Pointer, address_of, f32, floats, integers, kernel
+from lora_cache.kernels.cpu.kv_cache import SCALES_BYTES, keys_in_block
+from lora_cache.kernels.cpu.primitives import Pointer, address_of, bfloats, f32, floats, integers, kernel
 from lora_cache.kernels.cpu.records import Record
 from lora_cache.kernels.cpu.sgmv import multiply_strips
 from lora_cache.kernels.cpu.tiles import STRIP_COLUMNS, TILE_ROWS, WIDE, WIDE_ROWS, multiply_blocks
@@ -26,13 +27,13 @@ def span_tile_tokens(group: int) -> int:
 
 def attention_scratch_bytes(group: int, head_size: int) -> int:
     queries = span_tile_tokens(group) * group
-    return 8 * _CHUNK + 4 * (TILE_ROWS * _CHUNK + 2 * queries * (head_size + STRIP_COLUMNS + 1))
+    return 8 * _CHUNK + 4 * ((2 + TILE_ROWS) * _CHUNK + 2 * queries * (head_size + STRIP_COLUMNS + 1))
 
 
 @kernel
-def head_in_block(step: Record, layer: int, kv_head: int) -> int:
-    """Returns the offset of a head's keys within a block, counted in values."""
-    return int(2 * BLOCK_TOKENS * step.head_size * (layer * step.kv_heads + kv_head))
+def _multiply(values: Pointer, factors: Pointer, count: int) -> None:
+    for index in range(count):
+        values[index] *= factors[index]
 
 
 @kernel
@@ -45,17 +46,22 @@ def softcap(values: Pointer, count: int, cap: np.float32) -> None:
 
 @kernel
 def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratch: int) -> None:
-    """Computes attention for the queries of one KV head, over a few consecutive tokens of one request."""
+    """Computes attention for the queries of one KV head, over a few consecutive tokens of one request.
+
+    `arena` has the type in which KV is stored.
+    """
     tile, kv_head = integers(step.span_tiles) + task // step.kv_heads * SPAN_COLUMNS, task % step.kv_heads
     size, group = step.head_size, step.query_heads // step.kv_heads
     rows, first_position, stride = tile[ROW_COUNT] * group, tile[FIRST_POSITION], size + STRIP_COLUMNS
     end_position = first_position + tile[ROW_COUNT]
     window = phase.window if phase.window else end_position
-    blocks, keys = integers(step.block_offsets) + tile[FIRST_BLOCK], arena + head_in_block(step, phase.layer, kv_head)
+    blocks, keys = integers(step.block_offsets) + tile[FIRST_BLOCK], arena + keys_in_block(step, phase.layer, kv_head)
     last_block = (end_position - 1) // BLOCK_TOKENS
 
     value_offsets = integers(scratch)
-    scores = floats(address_of(value_offsets + _CHUNK))
+    key_scales = floats(address_of(value_offsets + _CHUNK))
+    value_scales = key_scales + _CHUNK
+    scores = value_scales + _CHUNK
     queries = scores + TILE_ROWS * _CHUNK
     outputs = queries + rows * stride
     # A row's peak is its largest score so far. Its total and outputs are scaled to that peak.
@@ -72,8 +78,13 @@ def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratc
 
     for chunk in range(max(0, first_position - window + 1) // _CHUNK * _CHUNK, end_position, _CHUNK):
         for block in range(chunk // BLOCK_TOKENS, min((chunk + _CHUNK) // BLOCK_TOKENS, last_block + 1)):
+            key = block * BLOCK_TOKENS - chunk
             for slot in range(BLOCK_TOKENS):
-                value_offsets[block * BLOCK_TOKENS - chunk + slot] = blocks[block] + slot * size * value_bytes
+                value_offsets[key + slot] = blocks[block] + slot * size * value_bytes
+            if step.int8_kv:
+                scales = bfloats(address_of(keys) + blocks[block] - SCALES_BYTES)
+                for slot in range(BLOCK_TOKENS):
+                    key_scales[key + slot], value_scales[key + slot] = scales[slot], scales[BLOCK_TOKENS + slot]
         for first in range(0, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - first)
             # These rows attend only to the chunk's keys from `start` to `end`. Later slots of a block may hold garbage.
@@ -93,10 +104,14 @@ def run_attention(phase: Record, step: Record, task: int, arena: Pointer, scratc
                 key += width * BLOCK_TOKENS
             for row in range(first, first + count):
                 weights, own = scores + (row - first) * _CHUNK, first_position + row // group - chunk
+                if step.int8_kv:
+                    _multiply(weights + start, key_scales + start, end - start)
                 if step.attention_softcap != 0:
                     softcap(weights + start, end - start, step.attention_softcap)
                 before = peaks[row]
                 peak, total = softmax_weights(weights, start // LANES * LANES, end, own - window + 1, own + 1, before)
+                if step.int8_kv:
+                    _multiply(weights + start, value_scales + start, end - start)
                 rescale = exp(before - peak)
                 peaks[row], totals[row] = peak, totals[row] * rescale + total
                 if rescale != 1:

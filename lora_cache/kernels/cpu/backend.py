@@ -93,6 +93,7 @@ class CpuKernels(Kernels[Rows]):
             query_heads=spec.query_heads,
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
+            int8_kv=spec.int8_kv,
             gated=spec.gated,
             gelu=spec.activation == "gelu_tanh",
             threads=self._threads,

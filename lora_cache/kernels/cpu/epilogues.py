@@ -3,7 +3,8 @@
 import numpy as np
 
 from lora_cache.adapters.layout import ABSENT, BIAS_OFFSET, GAIN_OFFSET, MODULE_COLUMNS, RANK
-from lora_cache.kernels.cpu.attention import head_in_block, softcap
+from lora_cache.kernels.cpu.attention import softcap
+from lora_cache.kernels.cpu.kv_cache import store_head
 from lora_cache.kernels.cpu.primitives import Pointer, f32, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import (
     FINISH_EMBED,
@@ -96,10 +97,8 @@ def _finish_qkv(phase: Record, step: Record, row: int, norm_start: int, heads: P
         integers(step.positions)[row] % BLOCK_TOKENS,
     )
     for kv_head in range(step.kv_heads):
-        key, keys = heads + (step.query_heads + kv_head) * size, block + head_in_block(step, phase.layer, kv_head)
-        for index in range(size):
-            keys[index * BLOCK_TOKENS + slot] = key[index]
-        _copy(keys + (BLOCK_TOKENS + slot) * size, key + step.kv_heads * size, size, f32(1))
+        key = heads + (step.query_heads + kv_head) * size
+        store_head(step, block, phase.layer, kv_head, slot, key, key + step.kv_heads * size)
 
 
 @kernel

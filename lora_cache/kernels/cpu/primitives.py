@@ -14,7 +14,7 @@ from numba.extending import intrinsic, models, overload, register_model
 F = TypeVar("F", bound=Callable[..., Any])
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_STORED_AS = {"float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "int64": I64}
+_STORED_AS = {"float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "int8": I8, "int64": I64}
 # Numba has no 16-bit floats, so an array of one of these types stands for the dtype of the weights.
 MARKERS = {"float32": np.float32, "float16": np.int16, "bfloat16": np.uint16}
 
@@ -52,7 +52,7 @@ def instruction(definition: Callable[..., Any]) -> Callable[..., Any]:
 class Pointer(Protocol):
     """A pointer inside a kernel.
 
-    `p[i]` reads or writes an int64, or a float32 whatever float type is stored. `p + n` skips n values.
+    `p[i]` reads or writes an int64, or a float32 whatever other type is stored. `p + n` skips n values.
     """
 
     def __getitem__(self, index: int) -> Any: ...
@@ -79,6 +79,8 @@ def _pointer_to(element: str) -> Any:
 
 
 floats = instruction(lambda address: _pointer_to("float32"))
+bfloats = instruction(lambda address: _pointer_to("bfloat16"))
+codes = instruction(lambda address: _pointer_to("int8"))
 integers = instruction(lambda address: _pointer_to("int64"))
 address_of = instruction(lambda pointer: (types.int64, lambda builder, value: builder.ptrtoint(value, I64)))
 
@@ -97,13 +99,15 @@ def call_llvm(builder: Any, name: str, result_type: Any, *arguments: Any, **opti
 
 
 def load_widened(builder: Any, pointer: Any, lanes: int | None = None) -> Any:
-    """Loads the value at `pointer`, or a vector of `lanes` values, and widens 16-bit floats to float32."""
+    """Loads the value at `pointer`, or a vector of `lanes` values, and widens int8 and 16-bit floats to float32."""
 
     def shaped(scalar: Any) -> Any:
         return scalar if lanes is None else ir.VectorType(scalar, lanes)
 
     element = pointer.type.pointee
-    value = builder.load(builder.bitcast(pointer, shaped(element).as_pointer()), align=2)
+    value = builder.load(builder.bitcast(pointer, shaped(element).as_pointer()), align=1)
+    if element == I8:
+        return builder.sitofp(value, shaped(F32))
     if element == I16:
         sixteen = shaped(I32)(16 if lanes is None else [16] * lanes)
         return builder.bitcast(builder.shl(builder.zext(value, shaped(I32)), sixteen), shaped(F32))
@@ -136,6 +140,8 @@ def _store(pointer: Any, value_type: Any) -> Any:
             value = builder.trunc(builder.lshr(builder.add(bits, rounding), I32(16)), I16)
         elif pointer.element == "float16":
             value = builder.fptrunc(value, ir.HalfType())
+        elif pointer.element == "int8":  # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+            value = builder.trunc(builder.bitcast(builder.fadd(value, F32(1.5 * 2**23)), I32), I8)
         builder.store(value, address)
 
     return types.void, emit

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lora_cache.kernels.cpu.attention import run_attention
 from lora_cache.kernels.cpu.epilogues import finish_row
-from lora_cache.kernels.cpu.primitives import fetch_and_add, integers, load_shared, stored, yield_core
+from lora_cache.kernels.cpu.primitives import codes, fetch_and_add, integers, load_shared, stored, yield_core
 from lora_cache.kernels.cpu.product import product_tasks, run_product
 from lora_cache.kernels.cpu.records import ATTEND, LOOK_UP, PRODUCT
 
@@ -27,7 +27,7 @@ def _sources_digest() -> str:
     Numba's cache notices a change only in the file of the cached function itself.
     """
     package = Path(__file__).parents[2]
-    shared = ("adapters/layout.py", "step/batch.py", "step/limits.py")
+    shared = ("adapters/layout.py", "kernels/int8_kv.py", "models/spec.py", "step/batch.py", "step/limits.py")
     files = [*sorted(Path(__file__).parent.glob("*.py")), *(package / name for name in shared)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -68,6 +68,8 @@ def phase_runner() -> RunPhases:
                         break
                     if multiplies:
                         run_product(phase, step, rows, task, tasks, arena, scratch)
+                    elif phase.kind == ATTEND and step.int8_kv:
+                        run_attention(phase, step, task, codes(step.arena), scratch)
                     elif phase.kind == ATTEND:
                         run_attention(phase, step, task, arena, scratch)
                     else:

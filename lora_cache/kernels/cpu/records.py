@@ -43,7 +43,7 @@ ROW_SET = _record("count tiles tile_count row_tiles norm_starts")
 
 STEP = _record(
     # The same in every step:
-    "arena query_heads kv_heads head_size gated gelu threads scratch scratch_bytes "
+    "arena query_heads kv_heads head_size int8_kv gated gelu threads scratch scratch_bytes "
     # `layouts` holds the addresses of each layout's modules and scales; `row_blocks` each row's KV block.
     "token_ids positions row_blocks block_offsets piece_offsets layouts output_rows span_tiles span_tile_count "
     "norm_offsets saved_embeddings",

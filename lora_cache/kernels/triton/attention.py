@@ -2,6 +2,8 @@
 
 A tile is some consecutive queries of one request. If a step has too few tiles to fill the GPU, their keys are split
 among several programs, and `merge` joins the results.
+
+With int8 KV, both products run on the codes. The keys' scales multiply the scores, and the values' scales the weights.
 """
 
 from typing import NamedTuple
@@ -10,13 +12,14 @@ import triton
 import triton.language as tl
 
 from lora_cache.kernels.triton import tables as t
+from lora_cache.kernels.triton.kv_cache import load_scales, stored_rows
 from lora_cache.kernels.triton.language import (
     MAX,
     SUM,
     ceil_div,
+    convert,
     dot,
     follow_earlier_kernels,
-    in_arena,
     inline,
     load_float,
     load_int,
@@ -28,6 +31,8 @@ from lora_cache.kernels.triton.language import (
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query which sees none of a block's keys gets no NaN
+# A value's scale is far smaller than the value, so a weight times that scale alone could underflow in float16.
+_SCALE_BOOST = tl.constexpr(64.0)
 
 
 class AttentionConfig(NamedTuple):
@@ -42,6 +47,8 @@ class AttentionConfig(NamedTuple):
     block_keys: int
     stages: int
     decodes: bool
+    int8_kv: bool
+    kv_alignment: int  # in stored values
 
 
 @triton.jit(do_not_specialize=["layer", "window"])
@@ -85,20 +92,24 @@ def _weighted_values(tables, arena, tile, q, tokens, layer, kv_head, window, con
     stop = tl.minimum(last_position + 1, start + split_blocks * config.block_keys)
 
     values = tl.arange(0, config.padded_head_size)[None, :]
-    first_in_block = (layer * 2 * config.kv_heads + kv_head) * t.KEYS_IN_BLOCK
+    head = layer * config.kv_heads + kv_head
     sums = tl.full(q.shape, 0.0, tl.float32)
     peaks, weights = tl.full((config.lines,), _NO_SCORE, tl.float32), tl.full((config.lines,), 0.0, tl.float32)
     # Each turn reads the next turn's block offsets. Otherwise Triton would spend half of its stages on those.
     block_offsets = _block_offsets(blocks, start, stop, config.block_keys)
     for first_key in loop(start, stop, config.block_keys, num_stages=config.stages):
         keys = first_key + tl.arange(0, config.block_keys)
-        key_rows = in_arena(arena, block_offsets, (first_in_block + keys % t.KEYS_IN_BLOCK) * size, config.alignment)
+        key_rows = stored_rows(arena, block_offsets, head, 0, keys, config)
         pointers, mask = key_rows[:, None] + values, (keys < stop)[:, None] & (values < size)
-        k = tl.load(pointers, mask=mask, other=0.0)
-        v = tl.load(pointers + t.KEYS_IN_BLOCK * config.kv_heads * size, mask=mask, other=0.0)
+        k = convert(tl.load(pointers, mask=mask, other=0.0), q.dtype)
+        v = convert(tl.load(pointers + t.KEYS_IN_BLOCK * size, mask=mask, other=0.0), q.dtype)
+        if config.int8_kv:
+            key_scales, value_scales = load_scales(arena, block_offsets, head, keys, keys < stop, config)
         block_offsets = _block_offsets(blocks, first_key + config.block_keys, stop, config.block_keys)
 
         scores = dot(q, tl.trans(k), tl.full((config.lines, config.block_keys), 0.0, tl.float32))
+        if config.int8_kv:
+            scores *= key_scales[None, :]
         if config.softcap is None:
             scores *= config.scale * _LOG2_E
         else:
@@ -109,9 +120,10 @@ def _weighted_values(tables, arena, tile, q, tokens, layer, kv_head, window, con
             scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_peaks = tl.maximum(peaks, tl.reduce(scores, 1, MAX))
         fade, shares = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
-        sums = dot(narrow(shares, v.dtype), v, sums * fade[:, None])
+        scaled = shares * (value_scales * _SCALE_BOOST)[None, :] if config.int8_kv else shares
+        sums = dot(narrow(scaled, v.dtype), v, sums * fade[:, None])
         peaks, weights = new_peaks, weights * fade + tl.reduce(shares, 1, SUM)
-    return sums, peaks, weights
+    return sums * (1 / _SCALE_BOOST) if config.int8_kv else sums, peaks, weights
 
 
 @inline

@@ -1,5 +1,6 @@
 """Each kernel's compile-time constants, from the model's shapes and the launch settings."""
 
+import math
 from dataclasses import dataclass
 
 from lora_cache.kernels.interface import Attention, Linear, Norm
@@ -26,6 +27,12 @@ class Configs:
     spec: ModelSpec
     itemsize: int
     settings: LaunchSettings
+
+    @property
+    def kv_alignment(self) -> int:
+        """The number of stored values that divides the offset of every key and value."""
+        alignment = self.spec.alignment_values
+        return math.gcd(alignment * self.itemsize, self.spec.head_size, 16) if self.spec.int8_kv else alignment
 
     def norm_arguments(self, norm: Norm | None) -> tuple[object, ...]:
         if norm is None:
@@ -65,6 +72,8 @@ class Configs:
             head_size=spec.head_size,
             padded_head_size=padded_size,
             frequencies=len(attention.rope.inverse_frequencies) if attention.rope else 0,
+            int8_kv=spec.int8_kv,
+            kv_alignment=self.kv_alignment,
         )
 
     def attention(self, decodes: bool) -> AttentionConfig:
@@ -85,6 +94,8 @@ class Configs:
             block_keys=padded(min(key_bytes // head_bytes, most)),
             stages=settings.decode_stages if decodes else settings.prefill_stages,
             decodes=decodes,
+            int8_kv=spec.int8_kv,
+            kv_alignment=self.kv_alignment,
         )
 
     def attention_tokens(self, decodes: bool) -> int:

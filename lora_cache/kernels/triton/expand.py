@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from lora_cache.kernels.triton import tables as t
+from lora_cache.kernels.triton.kv_cache import store_heads
 from lora_cache.kernels.triton.language import (
     aligned,
     ceil_div,
     follow_earlier_kernels,
-    in_arena,
     inline,
     load_float,
     load_int,
@@ -49,6 +49,8 @@ class HeadsConfig(NamedTuple):
     head_size: int
     padded_head_size: int
     frequencies: int
+    int8_kv: bool
+    kv_alignment: int
 
 
 @inline
@@ -134,7 +136,7 @@ def expand_heads(
 ):  # fmt: skip
     """Splits adapted base + bias into heads, applies head norms and RoPE, and stores queries, keys and values.
 
-    `rotations` is [position, cosine or sine, frequency]. A KV block is [layer, key or value, head, token, head size].
+    `rotations` is [position, cosine or sine, frequency].
     """
     follow_earlier_kernels()
     lora = Lora(tables, arena, partials, part, first_target, inputs)
@@ -193,11 +195,10 @@ def _expand_head_tiles(
 
         if kind == 0:
             targets = queries + (line_rows * config.query_heads + heads) * size
+            store(targets[:, None] + values, y, live[:, None] & (values < size))
         else:
-            slots = ((layer * 2 + kind - 1) * config.kv_heads + heads) * t.KEYS_IN_BLOCK + positions % t.KEYS_IN_BLOCK
             kv_blocks_at = _row_entries(lora.tables, t.ROW_BLOCKS, line_rows, live)
-            targets = in_arena(lora.arena, kv_blocks_at, slots * size, config.alignment)
-        store(targets[:, None] + values, y, live[:, None] & (values < size))
+            store_heads(lora.arena, kv_blocks_at, layer * config.kv_heads + heads, kind - 1, positions, y, live, config)
 
 
 @inline

@@ -40,6 +40,10 @@ if INTERPRETED:
         rounded = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), bits)
         return (rounded >> 16).to(tl.uint16).to(dtype, bitcast=True)
 
+    def convert(values, dtype):
+        """Converts values that `dtype` holds exactly. The interpreter can make bfloat16 only from float32."""
+        return values if values.dtype == dtype else narrow(values.to(tl.float32), dtype)
+
     def aligned(offsets, multiple):
         if (offsets.handle.data % operator.index(multiple)).any():
             raise ValueError(f"{offsets} was promised to be a multiple of {multiple}")
@@ -60,6 +64,8 @@ else:
     @inline
     def narrow(values, dtype: tl.constexpr):
         return values.to(dtype)
+
+    convert = narrow
 
     @inline
     def aligned(offsets, multiple: tl.constexpr):

@@ -1,5 +1,7 @@
 """The Numba kernels against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -40,10 +42,11 @@ def make_rig():
         rig.close()
 
 
+@pytest.mark.parametrize("int8_kv", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", SPECS)
-def test_equal_to_the_reference(make_rig, name, dtype):
-    rig = make_rig(SPECS[name], dtype)
+def test_equal_to_the_reference(make_rig, name, dtype, int8_kv):
+    rig = make_rig(replace(SPECS[name], int8_kv=int8_kv), dtype)
     for shape in PUNICA_SHAPES:
         rig.check(punica_requests(rig.spec, shape))
     rig.check(feature_requests(rig.spec))
@@ -60,6 +63,11 @@ def test_ranks_past_one_chunk(make_rig):
 def test_contexts_past_one_chunk(make_rig, heads, kv_heads, window):
     spec = make_spec(hidden=24, heads=heads, kv_heads=kv_heads, head_size=6, mlp=20, vocab=50, windows=(window,))
     make_rig(spec, torch.float32, LONG).check([Request(None, 700), Request(None, 255, 3)])
+
+
+def test_int8_kv_past_one_chunk(make_rig):
+    spec = make_spec(hidden=24, heads=2, kv_heads=1, head_size=6, mlp=20, vocab=50, layers=1, windows=(300,))
+    make_rig(replace(spec, int8_kv=True), torch.float32, LONG).check([Request(None, 700), Request(None, 255, 3)])
 
 
 def test_wide_matrices_in_several_row_blocks(make_rig):
@@ -81,8 +89,9 @@ def test_any_number_of_threads(make_rig, monkeypatch, threads):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("name", ["odd", "every_feature"])
-def test_logits_are_the_same_to_the_bit_in_any_batch_and_any_chunks(make_rig, name, dtype):
-    rig = make_rig(SPECS[name], dtype, LONG)
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_logits_are_the_same_to_the_bit_in_any_batch_and_any_chunks(make_rig, name, dtype, int8_kv):
+    rig = make_rig(replace(SPECS[name], int8_kv=int8_kv), dtype, LONG)
     requests = [Request(RandomAdapter(varied_layout(rig.spec, (3, 9), seed)), 300) for seed in range(2)]
     workload = Workload(rig.spec, dtype, requests, LONG)
     workload.write_to(rig.kernels.arena)

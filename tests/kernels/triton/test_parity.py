@@ -70,6 +70,13 @@ def test_saved_modules(name, dtype, graphs):
     triton_rig(SPECS[name], getattr(torch, dtype), graphs=graphs, first_byte=2**32).check(saved_requests(SPECS[name]))
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("every_feature", "float32"), ("odd", "bfloat16"), ("plain", "float16")])
+def test_int8_kv(name, dtype, graphs):
+    spec = replace(SPECS[name], int8_kv=True)
+    rig = triton_rig(spec, getattr(torch, dtype), graphs=graphs, first_byte=2**32)
+    rig.check([Request(RandomAdapter(plain_layout(spec, 2)), 19, 1), Request(None, 1, 1), Request(None, 3, 1)])
+
+
 def test_work_split_along_inputs_columns_and_keys():
     spec = SPECS["every_feature"]
     spec = replace(spec, layers=(replace(spec.layers[0], window=21), spec.layers[1]))

@@ -40,6 +40,7 @@ def assert_same_sizes(plan, stats):
 
 def test_plan_equals_a_served_and_an_embedded_engine(long_model, adapter_folders, output_of):
     settings = {"device": "cpu", "device_memory": "7.7%", "host_cache": "0.3%", "max_batch_size": 8}
+    settings["kv_dtype"] = "int8"
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     plan = json.loads(output_of("plan", long_model, *flags, "--rank", 8, "--json"))
     with serve_process(long_model, *flags) as process, Client(process.address) as client:
