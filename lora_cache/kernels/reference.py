@@ -14,7 +14,7 @@ from lora_cache.kernels.int8_kv import quantise_heads
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, saved_norm_tables
 from lora_cache.models.formats.packed import PackedMatrix
-from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.models.spec import GROUP_UNIT, ModelSpec, RopeSpec
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 
@@ -142,7 +142,8 @@ class ReferenceKernels(Kernels[Rows]):
 
     def _linear(self, x: Rows, linear: Linear) -> Tensor:
         if packed := linear.packed:
-            y = (x.values if packed.order is None else x.values[:, packed.order]) @ packed.dequantised().T
+            inputs = x.values if packed.order is None else x.values[:, packed.order]
+            y = (rounded_inputs(inputs) if self.spec.rounds_inputs(packed.packing) else inputs) @ packed.dequantised().T
         else:
             y = x.values @ linear.weight.float().T
         self._adapt(y, linear, x.segments, shrink=lambda rows, a: x.values[rows] @ a.T)
@@ -201,3 +202,13 @@ class ReferenceKernels(Kernels[Rows]):
 
 def _softcap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else cap * torch.tanh(x / cap)
+
+
+def rounded_inputs(x: Tensor) -> Tensor:
+    """Rounds each GROUP_UNIT values of a row to multiples of their largest magnitude / 127, as --activations int8 does.
+
+    Only the base matrix reads these. An adapter reads `x` itself.
+    """
+    groups = x.unflatten(1, (-1, GROUP_UNIT))
+    peaks = groups.abs().amax(2, keepdim=True).clamp_min(1e-30)
+    return ((groups * (torch.tensor(127.0) / peaks)).round() * (peaks / 127)).flatten(1)

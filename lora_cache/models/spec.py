@@ -25,7 +25,7 @@ class Packing:
     columns: int  # This is the number of inputs, or for an embedding the hidden size, unless `gathers` is set.
     group_size: int  # It divides `columns`.
     scale_dtype: Literal["float16", "float32"] = "float32"
-    table: Literal["nf4", "fp4", "e4m3"] | None = None
+    table: Literal["int4", "nf4", "fp4", "e4m3"] | None = None
     has_zeros: bool = False
     # With `gathers`, column c multiplies input order[c]. There may be more columns than inputs: the rest weigh zero.
     gathers: bool = False
@@ -221,6 +221,10 @@ class ModelSpec:
         modules = filter(None, (*self.targets[: -1 if self.tied_head else None], self.position_embedding))
         matrix_values = sum((module.inputs + module.has_bias) * module.outputs for module in modules)
         return matrix_values + sum(norm.size * (1 + norm.centred) for norm in self.norms)
+
+    def rounds_inputs(self, packing: Packing) -> bool:
+        """Says whether a matrix of this packing is multiplied in integers, which only integer weights can be."""
+        return self.activations == "int8" and packing.table in (None, "int4")
 
     def weight_bytes(self, value_bytes: int) -> int:
         """Returns the size of the weights, given the size of a value that is not quantised."""

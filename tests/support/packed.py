@@ -11,7 +11,8 @@ from lora_cache.models.spec import GROUP_UNIT, Packing
 
 WHOLE_ROW = 0
 PACKINGS = {
-    "int4": {"bits": 4, "group_size": 32, "scale_dtype": "float16"},
+    "int4": {"bits": 4, "group_size": 32, "scale_dtype": "float16", "table": "int4"},
+    "int4-even": {"bits": 4, "group_size": 64},
     "int8": {"bits": 8, "group_size": 32, "scale_dtype": "float16"},
     "nf4": {"bits": 4, "group_size": 64, "table": "nf4"},
     "fp4": {"bits": 4, "group_size": 64, "table": "fp4"},

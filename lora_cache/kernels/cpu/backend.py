@@ -16,14 +16,16 @@ from lora_cache.device import allocate_ram
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.cpu import records
 from lora_cache.kernels.cpu.attention import attention_scratch_bytes, span_tile_tokens
+from lora_cache.kernels.cpu.packed import in_panels, pack_panels, packed_kernels, prepared_words
 from lora_cache.kernels.cpu.primitives import MARKERS
-from lora_cache.kernels.cpu.product import PRODUCT_SCRATCH_BYTES, pack_panels
+from lora_cache.kernels.cpu.product import PRODUCT_SCRATCH_BYTES
 from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, has_saved_modules, saved_norm_tables
 from lora_cache.machine import usable_cores
+from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import FIRST_BLOCK, FIRST_POSITION, FIRST_ROW, ROW_COUNT, Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
@@ -32,6 +34,7 @@ logger = logging.getLogger("lora_cache")
 
 MAX_THREADS = 64
 _SAMPLING_BYTES_PER_TOKEN_ID = 48
+_SLAB_BYTES = 64 << 20
 
 Inbox = queue.SimpleQueue[tuple[NDArray[Any], ...] | None]
 
@@ -60,6 +63,7 @@ class CpuKernels(Kernels[Rows]):
         self._marker = np.zeros(0, MARKERS[str(dtype).removeprefix("torch.")])
         self._rotations: dict[RopeSpec, tuple[NDArray[np.float32], NDArray[np.float32]]] = {}
         self._recorded: list[NDArray[Any]] = []
+        self._slab = allocate_ram(0)  # what is left of the memory that small matrices share
         self._sums: list[Sum] = []
         self._kept_alive: list[object] = []  # all that the phases point to
         self._workers: dict[threading.Thread, Inbox] = {}
@@ -77,10 +81,13 @@ class CpuKernels(Kernels[Rows]):
     def load_matrix(self, weight: Tensor) -> Tensor:
         outputs, inputs = weight.shape
         panels = _round_up(outputs, WIDE * PANEL_COLUMNS) // PANEL_COLUMNS
-        memory = allocate_ram(panels * inputs * PANEL_COLUMNS * self.dtype.itemsize)
+        memory = self._allocate_weights(panels * inputs * PANEL_COLUMNS * self.dtype.itemsize)
         packed = memory.view(self.dtype).view(panels, inputs, PANEL_COLUMNS)
         pack_panels(weight, packed)
         return packed
+
+    def load_packed(self, matrix: PackedMatrix) -> PackedMatrix:
+        return in_panels(matrix, self._allocate_weights)
 
     def prepare(self, forward: Callable[[], Rows]) -> None:
         forward()
@@ -251,7 +258,12 @@ class CpuKernels(Kernels[Rows]):
         is_output = x is not None and x.is_output
         product, delta = (self._rows(name, linear.outputs, is_output) for name in ("product", "delta"))
         weight, bias, widths = map(self._address, (linear.weight, linear.bias, torch.tensor(linear.widths)))
+        functions = 0, 0, 0
+        if matrix := linear.packed:
+            weight = self._packed_record(matrix)
+            functions = packed_kernels(matrix.packing, self.spec.rounds_inputs(matrix.packing))[:3]
         shared = {
+            "packed": functions,
             "linear": (weight, bias, linear.inputs, linear.outputs, linear.first_target, len(linear.widths), widths),
             "product": product[:2],
             "delta": delta[:2],
@@ -259,9 +271,27 @@ class CpuKernels(Kernels[Rows]):
         if x is None:
             self._record(records.LOOK_UP, is_output, **shared)
         else:
-            self._record(records.PRODUCT, is_output, source=x[:2], **shared)
+            prepared = x
+            if matrix and (words := prepared_words(self.spec, matrix.packing)):
+                prepared = self._rows("prepared", words, is_output)
+                alone = {"linear": (weight, 0, 0, 0, 0, 0, 0), "packed": functions}
+                self._record(records.PREPARE_INPUT, is_output, source=x[:2], target=prepared[:2], **alone)
+            self._record(records.PRODUCT, is_output, source=x[:2], prepared=prepared[:2], **shared)
         self._record(finish, is_output, **shared, **fields)
         return product
+
+    def _packed_record(self, matrix: PackedMatrix) -> int:
+        tables = {name: self._address(getattr(matrix, name)) for name in ("codes", "scales", "zeros", "order")}
+        record = _filled(records.PACKED, groups=matrix.packing.groups, group_size=matrix.packing.group_size, **tables)
+        self._kept_alive.append(record)
+        return int(record.ctypes.data)
+
+    def _allocate_weights(self, size_bytes: int) -> Tensor:
+        """Cuts zeroed bytes from a slab. A small matrix that had a mapping of its own would get no huge pages."""
+        if len(self._slab) < size_bytes:
+            self._slab = allocate_ram(max(size_bytes, _SLAB_BYTES))
+        taken, self._slab = self._slab[:size_bytes], self._slab[_round_up(size_bytes, 64) :]
+        return taken
 
     def _record(self, kind: int, is_output: bool, **fields: Any) -> None:
         self._recorded.append(_filled(records.PHASE, kind=kind, is_output=is_output, **fields))
@@ -335,7 +365,10 @@ def _buffer_values(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
     tokens, outputs = limits.max_batch_tokens, limits.max_output_rows
     hidden, attended = _stride(spec.hidden_size), _stride(spec.query_heads * spec.head_size)
     product = max(tokens * _stride(_widest_stack(spec)), outputs * _stride(spec.vocab_size))
+    packings = [module.packing for module in spec.targets[1:] if module.packing]
+    prepared = max((prepared_words(spec, packing) for packing in packings), default=0)
     return {
+        "prepared": tokens * _stride(prepared) if prepared else 0,
         "hidden": tokens * hidden,
         "normed": tokens * hidden,
         "attended": tokens * attended,

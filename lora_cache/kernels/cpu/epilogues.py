@@ -5,7 +5,7 @@ import numpy as np
 from lora_cache.adapters.layout import ABSENT, BIAS_OFFSET, GAIN_OFFSET, MODULE_COLUMNS, RANK
 from lora_cache.kernels.cpu.attention import softcap
 from lora_cache.kernels.cpu.kv_cache import store_head
-from lora_cache.kernels.cpu.primitives import Pointer, f32, floats, integers, kernel, stored
+from lora_cache.kernels.cpu.primitives import Pointer, address_of, call_address, f32, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import (
     FINISH_EMBED,
     FINISH_LOGITS,
@@ -14,6 +14,7 @@ from lora_cache.kernels.cpu.records import (
     FINISH_UP,
     KEEP_OUTPUTS,
     NORMALISE,
+    PREPARE_INPUT,
     Record,
 )
 from lora_cache.kernels.cpu.vectors import exp
@@ -146,6 +147,9 @@ def finish_row(phase: Record, step: Record, rows: Record, row: int, arena: Point
         _normalise(target, phase.second_norm, step, norm_start, arena)
     elif kind == FINISH_LOGITS and step.logit_softcap != 0:
         softcap(y, outputs, step.logit_softcap)
+    elif kind == PREPARE_INPUT:
+        source = floats(phase.source.address) + row * phase.source.stride
+        call_address(phase.packed.prepare_input, phase.linear.weight, address_of(source), address_of(target))
     elif kind == KEEP_OUTPUTS:
         stride = phase.source.stride
         _copy(target, floats(phase.source.address) + integers(step.output_rows)[row] * stride, stride, f32(1))

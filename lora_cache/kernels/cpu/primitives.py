@@ -170,5 +170,16 @@ def load_shared(counter: Any) -> Any:
 
 
 @instruction
+def call_address(*_: Any) -> Any:
+    """Calls the machine code at the first argument with the others, which are all int64."""
+
+    def emit(builder: Any, address: Any, *arguments: Any) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        builder.call(builder.inttoptr(address, signature.as_pointer()), arguments)
+
+    return types.void, emit
+
+
+@instruction
 def yield_core() -> Any:
     return types.void, lambda builder: call_llvm(builder, "sched_yield", I32)

@@ -4,9 +4,8 @@ The matmul is bound by arithmetic, and the adapters are bound by memory. So each
 task's weights and a share of the next adapter. The two costs then overlap instead of adding up.
 """
 
-from torch import Tensor
-
-from lora_cache.kernels.cpu.primitives import Pointer, address_of, floats, integers, kernel, stored
+from lora_cache.kernels.cpu.packed import LISTED_PREFETCHES
+from lora_cache.kernels.cpu.primitives import Pointer, address_of, call_address, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import LOOK_UP, Record
 from lora_cache.kernels.cpu.sgmv import SGMV_SCRATCH_BYTES, apply_adapter, list_adapter_lines, list_lines
 from lora_cache.kernels.cpu.tiles import (
@@ -25,18 +24,10 @@ _MAX_LISTED_LINES = 8192
 PRODUCT_SCRATCH_BYTES = SGMV_SCRATCH_BYTES + 8 * (_MAX_LISTED_LINES + UNROLL)
 
 
-def pack_panels(weight: Tensor, packed: Tensor) -> None:
-    """Copies a weight of [outputs, inputs] into a zeroed tensor of [panels, inputs, PANEL_COLUMNS]."""
-    whole, rest = divmod(len(weight), PANEL_COLUMNS)
-    packed[:whole] = weight[: whole * PANEL_COLUMNS].unflatten(0, (whole, PANEL_COLUMNS)).mT
-    if rest:
-        packed[whole, :, :rest] = weight[-rest:].T
-
-
 @kernel
 def _task_grid(phase: Record, rows: int) -> tuple[int, int, int]:
     """Returns the number of panels in a task, of tasks across the outputs, and of blocks of rows."""
-    width = WIDE if rows == 1 else 1
+    width = WIDE if rows == 1 and not phase.packed.multiply else 1
     block_rows = max(8 * PANEL_ROWS, _ROW_BLOCK_VALUES // phase.linear.inputs)
     return width, -(-phase.linear.outputs // (width * PANEL_COLUMNS)), -(-rows // block_rows)
 
@@ -80,20 +71,47 @@ def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, 
 
 
 @kernel
+def _multiply_packed(
+    phase: Record, step: Record, rows: Record, task: int, tasks: int, arena: Pointer, lines: Pointer
+) -> None:  # fmt: skip
+    _, across, blocks = _task_grid(phase, rows.count)
+    block, panel = divmod(task, across)
+    row, end_row = rows.count * block // blocks, rows.count * (block + 1) // blocks
+    start = task * rows.tile_count + tasks
+    count = list_adapter_lines(
+        phase, step, rows, arena, start, start + rows.tile_count, tasks, lines, 0, _MAX_LISTED_LINES
+    )
+    for slot in range(count, count + LISTED_PREFETCHES):
+        lines[slot] = address_of(lines)
+    source, product = phase.prepared, phase.product
+    x = floats(source.address) + row * source.stride
+    y = floats(product.address) + (row * product.stride + panel * PANEL_COLUMNS)
+    call_address(
+        phase.packed.multiply, phase.linear.weight, panel, end_row - row, address_of(x), source.stride,
+        address_of(y), product.stride, address_of(lines), count,
+    )  # fmt: skip
+
+
+@kernel
 def _look_up(phase: Record, step: Record, row: int, arena: Pointer) -> None:
     """Reads a token's embedding. The matrix is packed in panels like any other, so that a tied head can share it."""
     token, size = integers(step.token_ids)[row], phase.linear.outputs
     panel, column = divmod(token, PANEL_COLUMNS)
     values = stored(phase.linear.weight, arena) + (panel * size * PANEL_COLUMNS + column)
     y = floats(phase.product.address) + row * phase.product.stride
-    for k in range(size):
-        y[k] = values[k * PANEL_COLUMNS]
+    if phase.packed.read_row:
+        call_address(phase.packed.read_row, phase.linear.weight, token, address_of(y))
+    else:
+        for k in range(size):
+            y[k] = values[k * PANEL_COLUMNS]
 
 
 @kernel
 def run_product(phase: Record, step: Record, rows: Record, task: int, tasks: int, arena: Pointer, scratch: int) -> None:
     if phase.kind == LOOK_UP:
         _look_up(phase, step, task, arena)
+    elif phase.packed.multiply:
+        _multiply_packed(phase, step, rows, task, tasks, arena, integers(scratch + SGMV_SCRATCH_BYTES))
     else:
         _multiply(phase, step, rows, task, tasks, arena, integers(scratch + SGMV_SCRATCH_BYTES))
     # Each adapter tile runs right after the task that prefetched the last of its weights.

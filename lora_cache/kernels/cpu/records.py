@@ -10,6 +10,7 @@ Record = Any  # one element of an array of the dtypes below; kernels read its fi
 PRODUCT, ATTEND, LOOK_UP, KEEP_OUTPUTS, FINISH_EMBED, FINISH_QKV, FINISH_UP, FINISH_RESIDUAL, FINISH_LOGITS = range(9)
 NORMALISE = 9
 FINISH_PARTIAL = 10  # adds the adapter and the bias, and leaves the row to be summed over the devices
+PREPARE_INPUT = 11  # rounds or reorders the input of a quantised matrix
 
 
 def _record(integers: str, reals: str = "", **nested: np.dtype[Any]) -> np.dtype[Any]:
@@ -23,11 +24,17 @@ BUFFER = _record("address stride")
 NORM = _record("weight bias size index", "epsilon weight_offset")
 # `widths` is a table with one entry for each of the `modules`.
 LINEAR = _record("weight bias inputs outputs first_target modules widths")
+# A quantised matrix. Its `LINEAR.weight` is the address of this record.
+PACKED = _record("codes scales zeros order groups group_size")
+# The addresses of its functions in packed.py. They are zero for a matrix of floats.
+PACKED_KERNELS = _record("multiply prepare_input read_row")
 
 PHASE = _record(
     "kind is_output layer window rotations rotated position_embedding",
     linear=LINEAR,
+    packed=PACKED_KERNELS,
     source=BUFFER,
+    prepared=BUFFER,  # the source, as the base matmul reads it
     target=BUFFER,
     product=BUFFER,  # W x
     delta=BUFFER,  # scale * B A x

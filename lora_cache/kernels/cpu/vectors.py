@@ -9,16 +9,22 @@ from numba.core import cgutils
 
 from lora_cache.kernels.cpu.primitives import F32, I32, I64, call_llvm, instruction, load_widened
 
-
-def _float_lanes() -> int:
-    """Returns the float32 lanes of Numba's target processor: 16 with AVX-512, 8 with AVX, and 4 with NEON or SSE."""
-    features = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
-    enabled = features.split(",")
-    return 16 if "+avx512f" in enabled else 8 if "+avx" in enabled else 4
-
-
-LANES = _float_lanes()
+# These describe the processor that Numba compiles for.
+_FEATURE_LIST = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
+FEATURES = frozenset(feature[1:] for feature in _FEATURE_LIST.split(",") if feature.startswith("+"))
+LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # of float32
 VECTOR, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+def target_machine() -> Any:
+    """Returns LLVM's code generator for that processor, for IR that does not go through Numba."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target, cpu = (
+        binding.Target.from_triple(binding.get_process_triple()),
+        config.CPU_NAME or binding.get_host_cpu_name(),
+    )
+    return target.create_target_machine(cpu, _FEATURE_LIST, opt=3, jit=True)
 
 
 def constant(kind: Any, value: float) -> Any:

@@ -19,6 +19,9 @@ _NF4 = (
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+# The levels of --quantize int4 lie closest together near zero, as weights do. They span six bits, so that processors
+# without VNNI can add four products in 16 bits.
+_INT4 = (-32, -26, -21, -17, -13, -9, -6, -3, 0, 3, 6, 10, 14, 18, 23, 29)
 _FP4_TWELFTHS = (0, 0.0625, 8, 12, 4, 6, 2, 3)
 
 
@@ -27,6 +30,8 @@ def code_values(packing: Packing) -> NDArray[np.float32]:
     """Returns the number that each code stands for, before the zero point and the scale."""
     codes = np.arange(1 << packing.bits)
     match packing.table:
+        case "int4":
+            return np.array(_INT4, np.float32)
         case "nf4":
             return np.array(_NF4, np.float32)
         case "fp4":
