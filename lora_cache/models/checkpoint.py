@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models import hub
-from lora_cache.models.families import name_in_spec, spec_from_config
-from lora_cache.models.formats import rounding_for, with_rounding
+from lora_cache.models.families import name_in_spec
+from lora_cache.models.formats import read_config, rounding_for, with_rounding
 from lora_cache.models.formats.base import QuantisedTensor, quantised_tensors
 from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.json_file import Fields, quoted, read_object
@@ -37,11 +37,12 @@ OTHER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+_SIGNS_OF_QUANTISATION = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "weight.absmax", "SCB")
 
 
 def read_spec(model: str) -> ModelSpec:
     """Returns the spec of the model with this hub name or folder. It reads only config.json."""
-    return spec_from_config(read_object(_locate(model, (CONFIG,)) / CONFIG))
+    return read_config(read_object(_locate(model, (CONFIG,)) / CONFIG))[0]
 
 
 def model_names(given: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -104,6 +105,15 @@ class WeightReader:
         return stored.codes().packed(module.packing, rows, inputs)
 
     def _find(self, name: str) -> StoredTensor:
+        path = name.removesuffix(".weight")
+        signs = (f"{path}.{key}" for key in _SIGNS_OF_QUANTISATION if path != name)
+        if not isinstance(self.tensors.get(name), QuantisedTensor) and (
+            sign := next(filter(self.tensors.get, signs), "")
+        ):
+            raise InvalidArgumentError(
+                f"{self.model} has the quantised weights {sign}, which quantization_config in its config.json "
+                "does not describe: copy that field from the model as it was published"
+            )
         if name not in self.tensors:
             raise InvalidArgumentError(f"the weights of {self.model} lack {name}, which its config.json implies")
         return self.tensors[name]
@@ -119,7 +129,8 @@ class Checkpoint:
         config = read_object(self.folder / CONFIG)
         self._rounding = rounding_for(quantize)
         self.quantize = self._rounding and self._rounding.name
-        self.spec = with_rounding(spec_from_config(config), self._rounding, self.name)
+        spec, self._saved_format = read_config(config)
+        self.spec = with_rounding(spec, self._rounding, self.name)
         generation = self.folder / GENERATION_CONFIG
         generation_config = read_object(generation) if generation.exists() else {}
         self.eos_token_ids = eos_token_ids(generation_config, GENERATION_CONFIG) or eos_token_ids(config, CONFIG)
@@ -141,7 +152,10 @@ class Checkpoint:
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, StoredTensor]]:
-        """Opens the weight files, and gives their tensors under the names that the spec uses."""
+        """Opens the weight files, and gives their tensors under the names that the spec uses.
+
+        A matrix that is saved quantised is given as the plain weight that it stands for.
+        """
         with ExitStack() as files:
             tensors: dict[str, StoredTensor] = {}
             for path in self.weight_files:
@@ -151,6 +165,8 @@ class Checkpoint:
             trunk, _, bare_embedding = embedding.partition(".")
             if bare_embedding in tensors:  # The model was saved without its head, as GPT-2 was.
                 tensors = {name if name == head else f"{trunk}.{name}": each for name, each in tensors.items()}
+            if self._saved_format:
+                tensors = tensors | dict(quantised_tensors(self.spec, self._saved_format, tensors))
             if self.spec.tied_head and (shared := tensors.get(embedding) or tensors.get(head)):
                 tensors = {embedding: shared, head: shared} | tensors
             yield tensors

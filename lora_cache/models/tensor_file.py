@@ -34,7 +34,7 @@ FLOAT_DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
-DTYPES = FLOAT_DTYPES | {"I32": torch.int32, "I64": torch.int64}
+DTYPES = FLOAT_DTYPES | {"I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64}
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

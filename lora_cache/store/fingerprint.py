@@ -1,24 +1,31 @@
 """How a record says which base model its adapter belongs to."""
 
 import hashlib
+import math
 import struct
 
 import torch
 
 from lora_cache.models.checkpoint import Checkpoint
+from lora_cache.models.formats.base import QuantisedTensor
 
 _SAMPLED_VALUES = 256
 
 
 def model_fingerprint(checkpoint: Checkpoint) -> str:
-    """Hashes both ends of each matrix. That tells a model from its fine-tunes, whatever its folder or its sharding."""
+    """Hashes both ends of each matrix. That tells a model from its fine-tunes, whatever its folder or its sharding.
+
+    It hashes what is saved, so --quantize does not change it, while a quantised checkpoint has one of its own.
+    """
     fingerprint = hashlib.sha256()
     with checkpoint.tensors() as tensors:
         for module in checkpoint.spec.targets:
             matrix = tensors[f"{module.path}.weight"]
-            values = module.inputs * module.outputs
+            saved = matrix.source if isinstance(matrix, QuantisedTensor) else matrix
+            values = math.prod(saved.shape)
             count = min(values, _SAMPLED_VALUES)
             fingerprint.update(struct.pack("<2Q", *matrix.shape))
-            for first in (0, values - count):
-                fingerprint.update(matrix.part(first, count).read(torch.float32).numpy().astype("<f4").tobytes())
+            for end in (saved.part(0, count), saved.part(values - count, count)):
+                sample = end.read(torch.float32).numpy().astype("<f4") if saved is matrix else end.read_bits()
+                fingerprint.update(sample.tobytes())
     return fingerprint.hexdigest()

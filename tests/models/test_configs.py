@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.checkpoint import read_spec
 from lora_cache.models.families import FAMILIES, spec_from_config
+from lora_cache.models.formats import read_config
 from tests.support.json_values import JSON_VALUES
 from tests.support.tiny import FAMILY_CONFIGS
 
@@ -79,8 +80,6 @@ def test_yarn_extends_the_length():
         ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2.0}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
-        ({"quantization": {"group_size": 64, "bits": 4}}, "quantization"),
         ({"hidden_act": "relu2"}, "relu2"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"hidden_size": "4096"}, "hidden_size"),
@@ -121,7 +120,7 @@ ROPE_NAMES = sorted({*YARN, *LLAMA3, "rope_theta", "beta_fast", "mscale", "mscal
 def test_any_config_is_accepted_or_refused(family, changes, rope, rope_changes):
     config = {"model_type": family, "num_hidden_layers": 2, "rope_scaling": rope | rope_changes} | changes
     try:
-        spec = spec_from_config(config)
+        spec, _ = read_config(config)
     except InvalidArgumentError as error:
         assert str(error).isprintable()
     else:

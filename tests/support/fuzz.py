@@ -22,7 +22,8 @@ with atheris.instrument_imports(include=["lora_cache"]):
     from lora_cache.adapters.prepare import prepare_adapter
     from lora_cache.errors import InvalidArgumentError
     from lora_cache.models.checkpoint import Checkpoint
-    from lora_cache.models.families import FAMILIES, spec_from_config
+    from lora_cache.models.families import FAMILIES
+    from lora_cache.models.formats import read_config
     from lora_cache.models.json_file import parse_object
     from lora_cache.units import parse_size
 
@@ -83,7 +84,7 @@ class Parsers:
         assert parse_size(data.decode(errors="surrogateescape"), token_bytes=512, whole_bytes=lambda: 2**30) >= 0
 
     def model_config(self, data: bytes) -> None:
-        assert spec_from_config(parse_object(data, "config.json")).weight_values > 0
+        assert read_config(parse_object(data, "config.json"))[0].weight_values > 0
 
     def adapter_config(self, data: bytes) -> None:
         self._prepare(AdapterFiles(data, self._files.weights))

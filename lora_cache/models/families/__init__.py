@@ -24,6 +24,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], Callable[[Fields], ModelSpec]]] =
 
 
 def spec_from_config(values: dict[str, Any]) -> ModelSpec:
+    """Returns the spec with plain weights. `formats.read_config` adds what the config says of quantisation."""
     config = Fields(values, "config.json")
     family, architectures = config.get("model_type"), config.get("architectures", [])
     if not isinstance(family, str) or family not in FAMILIES:
@@ -35,15 +36,14 @@ def spec_from_config(values: dict[str, Any]) -> ModelSpec:
     # Early Llama checkpoints spell it LLaMAForCausalLM.
     if architectures and architecture.lower() not in str(architectures).lower():
         raise InvalidArgumentError(f"the architecture {quoted(architectures)} is not supported; {architecture} is")
-    for name in ("quantization_config", "quantization"):
-        if config.get(name):
-            method = config.section(name).get("quant_method", config.get(name))
-            raise InvalidArgumentError(
-                f"the quantisation {quoted(method)} ({name}) is not supported: serve the model that it was made from"
-            )
     return build(Fields(defaults | values, config.what))
 
 
 def name_in_spec(spec: ModelSpec, saved_name: str) -> str | None:
     """Returns the spec's name for a saved module or tensor, or None if text never passes through it."""
     return gemma.name_in_text_model(saved_name) if spec.family == "gemma3" else saved_name
+
+
+def saved_names(spec: ModelSpec, path: str) -> tuple[str, ...]:
+    """Returns every name that a checkpoint may have for the spec's module."""
+    return gemma.names_with_vision(path) if spec.family == "gemma3" else (path,)

@@ -77,6 +77,11 @@ def name_in_text_model(name: str) -> str | None:
     return re.sub(r"^(model\.)language_model\.|^language_model\.", r"\1", name)
 
 
+def names_with_vision(path: str) -> tuple[str, ...]:
+    """Returns the names that `name_in_text_model` turns into this one."""
+    return path, f"language_model.{path}", re.sub(r"^model\.", "model.language_model.", path)
+
+
 def _layer(blocks: Blocks, index: int, slides: bool, *, head_norms: bool) -> LayerSpec:
     bias, path = blocks.config.flag("attention_bias"), f"model.layers.{index}"
     return replace(

@@ -1,15 +1,44 @@
 """The formats of quantised weights. Each has a small class, and all are held in memory as `Packing` describes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.models.families import spec_from_config
+from lora_cache.models.formats import bitsandbytes
 from lora_cache.models.formats.base import WeightFormat, with_format
+from lora_cache.models.formats.compressed_tensors import CompressedTensors
+from lora_cache.models.formats.fp8 import Fp8
+from lora_cache.models.formats.gptq import Awq, Gptq
+from lora_cache.models.formats.published import choice, refuse_set
 from lora_cache.models.formats.rounding import Int4, Int8, Nf4
-from lora_cache.models.json_file import quoted
+from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.spec import ModelSpec, Packing
 
 ROUNDINGS: dict[str, WeightFormat] = {each.name: each for each in (Int8(), Int4(), Nf4())}
+# The keys are the values of `quant_method`.
+PUBLISHED: dict[str, Callable[[Fields], WeightFormat]] = {
+    "bitsandbytes": bitsandbytes.from_config,
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+}
+
+
+def read_config(values: dict[str, Any]) -> tuple[ModelSpec, WeightFormat | None]:
+    """Takes a config.json, and returns the model's spec and the format in which its weights are saved, if any."""
+    spec, config = spec_from_config(values), Fields(values, "config.json")
+    refuse_set(config, "quantization")  # MLX writes this.
+    # The first versions of compressed-tensors had a field of their own.
+    settings = config.section("quantization_config" if config.get("quantization_config") else "compression_config")
+    if not settings.values:
+        return spec, None
+    is_early_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = choice(settings, "quant_method", "bitsandbytes" if is_early_bitsandbytes else None, *PUBLISHED)
+    weight_format = PUBLISHED[method](settings)
+    return with_format(spec, weight_format), weight_format
 
 
 def rounding_for(quantize: str | None) -> WeightFormat | None:

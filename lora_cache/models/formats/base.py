@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.models.families import saved_names
 from lora_cache.models.formats.packed import PackedMatrix, code_values
 from lora_cache.models.spec import LayerSpec, ModelSpec, Module, Packing, Stack
 from lora_cache.models.tensor_file import ComputedTensor, StoredTensor
@@ -26,14 +27,16 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
     role: Literal["embedding", "layer", "head"]
+    saved_names: tuple[str, ...]  # A config may give the module any of these paths.
     transposed: bool = False  # As plain floats it is saved as [columns, rows].
 
 
 def matrix_of(spec: ModelSpec, module: Module) -> Matrix:
+    names = saved_names(spec, module.path)
     if module.path == spec.embedding.path:
-        return Matrix(module.path, module.inputs, module.outputs, "embedding")
+        return Matrix(module.path, module.inputs, module.outputs, "embedding", names)
     role: Literal["layer", "head"] = "head" if module.path == spec.head.path else "layer"
-    return Matrix(module.path, module.outputs, module.inputs, role, module.stored_transposed)
+    return Matrix(module.path, module.outputs, module.inputs, role, names, module.stored_transposed)
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,10 @@ class WeightFormat(ABC):
     def holds(self, tensors: Tensors, matrix: Matrix) -> bool:
         return f"{matrix.path}.{self.marker}" in tensors
 
+    def codes_name(self, tensors: Tensors, matrix: Matrix) -> str:
+        """Returns the name of the tensor that has the matrix's codes."""
+        return f"{matrix.path}.weight"
+
 
 def with_format(spec: ModelSpec, weight_format: WeightFormat) -> ModelSpec:
     """Gives the spec's modules their packings. A stack whose modules are not quantised alike is held as floats."""
@@ -150,6 +157,7 @@ class QuantisedTensor(ComputedTensor):
     """A quantised matrix that reads as the plain float32 tensor that it stands for."""
 
     codes: Callable[[], Codes]
+    source: StoredTensor  # The codes are read from this tensor of the file.
 
 
 def quantised_tensors(
@@ -172,13 +180,15 @@ def quantised_tensors(
         if weight_format.holds(tensors, matrix):
             name, shape = f"{matrix.path}.weight", (matrix.rows, matrix.columns)
             shape = shape[::-1] if matrix.transposed else shape
-            yield name, QuantisedTensor(name, "F32", shape, -1, 0, partial(floats, matrix), codes=partial(read, matrix))
+            source = stored(tensors, weight_format.codes_name(tensors, matrix))
+            compute, codes = partial(floats, matrix), partial(read, matrix)
+            yield name, QuantisedTensor(name, "F32", shape, -1, 0, compute, codes=codes, source=source)
 
 
 def stored(tensors: Tensors, name: str, *shape: int) -> StoredTensor:
-    """Returns the checkpoint's tensor of this name, which must have this shape."""
+    """Returns the checkpoint's tensor of this name, which must have the shape if one is given."""
     if name not in tensors:
         raise InvalidArgumentError(f"the model's weights lack {name}, which its config.json implies")
-    if (found := tensors[name].shape) != shape:
+    if shape and (found := tensors[name].shape) != shape:
         raise InvalidArgumentError(f"{name} has shape {list(found)}, but config.json implies {list(shape)}")
     return tensors[name]
