@@ -7,6 +7,7 @@ class LoraCacheError(Exception):
     """The base class of these errors. When it is raised directly, the fault is in the server and not in the call."""
 
     status: ClassVar[str] = "INTERNAL"
+    request_id = ""  # A client sets this to the id under which the server knows the call.
 
 
 class InvalidArgumentError(LoraCacheError):

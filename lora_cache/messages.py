@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Real
-from typing import Any
+from typing import Any, TypedDict
 
 from lora_cache.errors import InvalidArgumentError
 
@@ -126,6 +126,18 @@ class Sampling:
                 raise InvalidArgumentError(f"{name} must be a {kind.__name__}, not {value!r:.80}") from None
 
 
+class RequestOptions(TypedDict, total=False):
+    """The keywords of `generate` and `submit` that leave the type of the result alone, which is all but `n`."""
+
+    lora_task_id: int | str | None
+    sampling: Sampling | None
+    model: str
+    cache_salt: str
+    timeout: float | None
+    adapter_digest: str
+    request_id: str
+
+
 def deadline_seconds(timeout: object) -> float | None:
     if timeout is None:
         return None
@@ -161,6 +173,8 @@ class Completion:
     # A chat's thinking and its calls are left out of `text`. In a stream each call comes whole, as soon as it ends.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    index: int = 0  # which of the request's `n` answers this is, or is a piece of
+    request_id: str = field(default="", compare=False)  # under which the log has the request
 
     def message(self) -> dict[str, Any]:
         """Returns a whole answer as the assistant's message, to be added to the chat."""
@@ -180,6 +194,7 @@ class Classification:
     probabilities: list[float]  # the softmax of the logits, or the sigmoid if there is only one
     usage: Usage
     adapter_digest: str
+    request_id: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

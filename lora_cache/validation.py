@@ -10,6 +10,9 @@ from typing import Any
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Sampling
 
+REQUEST_ID_HEADER = "x-request-id"
+MAX_CHOICES = 256  # the most answers that one call may ask for
+MAX_REQUEST_ID_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARACTERS = 1024
@@ -104,6 +107,42 @@ def check_digest(digest: object) -> str:
     """Checks a digest that picks one of an adapter's versions. It may be empty, or cut short as listings show it."""
     if not re.fullmatch("([0-9a-f]{8,64})?", text := check_text("a digest", digest)[:80].lower()):
         raise InvalidArgumentError(f"a digest has 64 hex digits, of which the first 8 or more will do: not {text!r}")
+    return text
+
+
+def check_adapter(id_or_name: object) -> int | str:
+    """Checks an argument that is an adapter's task id or its name. No name is empty or all digits."""
+    if not isinstance(id_or_name, str):
+        return check_integer("lora_task_id", id_or_name)
+    if not id_or_name or id_or_name.isdecimal():
+        raise InvalidArgumentError(f"lora_task_id is a whole number or an adapter's name, not {id_or_name!r:.80}")
+    return check_text("an adapter's name", id_or_name)
+
+
+def check_upload_target(id_or_name: object, name: object) -> tuple[int | None, str]:
+    """Returns an upload's task id, if it has one, and its name, which either argument may give."""
+    name, target = check_text("name", name), None if id_or_name is None else check_adapter(id_or_name)
+    if not isinstance(target, str):
+        return target, name
+    if name not in ("", target):
+        raise InvalidArgumentError(f"the upload has two names, {target!r:.80} and {name!r:.80}: use rename_adapter")
+    return None, target
+
+
+def check_choices(n: object) -> int:
+    if isinstance(n, bool) or not isinstance(n, Integral) or not 1 <= int(n) <= MAX_CHOICES:
+        raise InvalidArgumentError(f"n must be a whole number from 1 to {MAX_CHOICES}, not {n!r:.80}")
+    return int(n)
+
+
+def check_request_id(request_id: object) -> str:
+    """Checks that an id would pass through a header, and into the log, unchanged."""
+    text = check_text("request_id", request_id)
+    if len(text) > MAX_REQUEST_ID_CHARACTERS or not (text.isascii() and text.isprintable()) or text != text.strip():
+        raise InvalidArgumentError(
+            f"request_id must be at most {MAX_REQUEST_ID_CHARACTERS} printable ASCII characters, "
+            f"with no space at either end, not {text!r:.80}"
+        )
     return text
 
 

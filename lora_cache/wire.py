@@ -31,6 +31,7 @@ from lora_cache.messages import (
     Version,
 )
 from lora_cache.v1 import lora_cache_pb2 as pb
+from lora_cache.validation import check_adapter
 
 MAX_REQUEST_BYTES = 32 << 20  # This limits one message. An upload consists of many.
 DEFAULT_PAGE_SIZE = 100
@@ -62,8 +63,10 @@ def whole_number(name: str, value: object) -> int:
     return int(value)
 
 
-def task_id(value: object) -> int:
-    return whole_number("lora_task_id", value)
+def adapter_fields(id_or_name: object) -> dict[str, Any]:
+    """Returns the field by which a request names this adapter."""
+    adapter = check_adapter(id_or_name)
+    return {"adapter_name" if isinstance(adapter, str) else "lora_task_id": adapter}
 
 
 def _decode(kind: type[_T], message: Any, **converted: Any) -> _T:
@@ -83,9 +86,9 @@ def decode_tier(number: pb.Tier.ValueType) -> Tier | None:
 
 
 def encode_request(
-    prompt: Prompt, lora_task_id: int | None, sampling: Sampling | None, model: str, cache_salt: str, digest: str = ""
+    prompt: Prompt, adapter: int | str | None, sampling: Sampling | None, model: str, cache_salt: str, digest: str = ""
 ) -> pb.GenerateRequest:
-    request = pb.GenerateRequest(lora_task_id=None if lora_task_id is None else task_id(lora_task_id))
+    request = pb.GenerateRequest(**{} if adapter is None else adapter_fields(adapter))
     with encoding("the prompt"):
         request.MergeFrom(_encode_prompt(prompt))
     for name, value in (("model", model), ("cache_salt", cache_salt), ("adapter_digest", digest)):
@@ -102,11 +105,8 @@ def encode_request(
     return request
 
 
-def encode_classify_request(
-    prompt: Prompt, lora_task_id: int, model: str, cache_salt: str, digest: str = ""
-) -> pb.ClassifyRequest:
+def as_classify_request(request: pb.GenerateRequest) -> pb.ClassifyRequest:
     # A ClassifyRequest is a GenerateRequest without its sampling, so the same bytes stand for both.
-    request = encode_request(prompt, lora_task_id, None, model, cache_salt, digest)
     return pb.ClassifyRequest.FromString(request.SerializeToString())
 
 
@@ -245,6 +245,8 @@ def encode_completion(completion: Completion) -> pb.GenerateResponse:
         response.reasoning = completion.reasoning
     for call in completion.tool_calls:
         response.tool_calls.add(**vars(call))
+    if completion.index:
+        response.index = completion.index
     if completion.finish_reason:
         response.finish_reason = _REASONS[completion.finish_reason]
     if usage := completion.usage:
@@ -252,7 +254,7 @@ def encode_completion(completion: Completion) -> pb.GenerateResponse:
     return response
 
 
-def decode_completion(response: pb.GenerateResponse) -> Completion:
+def decode_completion(response: pb.GenerateResponse, request_id: str = "") -> Completion:
     usage = _decode_usage(response.usage) if response.HasField("usage") else None
     return Completion(
         text=response.text,
@@ -267,17 +269,20 @@ def decode_completion(response: pb.GenerateResponse) -> Completion:
         prompt_top_logprobs=_decode_likeliest(response.prompt_top_logprobs[:]),
         reasoning=response.reasoning,
         tool_calls=[_decode(ToolCall, call) for call in response.tool_calls[:]],
+        index=response.index,
+        request_id=request_id,
     )
 
 
 def encode_classification(result: Classification) -> pb.ClassifyResponse:
-    converted: dict[str, Any] = {"usage": _encode_usage(result.usage)}
-    return pb.ClassifyResponse(**vars(result) | converted)
+    converted: dict[str, Any] = vars(result) | {"usage": _encode_usage(result.usage)}
+    del converted["request_id"]  # It travels in the call's metadata.
+    return pb.ClassifyResponse(**converted)
 
 
-def decode_classification(response: pb.ClassifyResponse) -> Classification:
+def decode_classification(response: pb.ClassifyResponse, request_id: str = "") -> Classification:
     lists = {"logits": response.logits[:], "probabilities": response.probabilities[:]}
-    return _decode(Classification, response, usage=_decode_usage(response.usage), **lists)
+    return _decode(Classification, response, usage=_decode_usage(response.usage), request_id=request_id, **lists)
 
 
 def _encode_usage(usage: Usage) -> pb.Usage:

@@ -5,10 +5,11 @@ import re
 from contextvars import ContextVar
 from urllib.parse import quote
 
-REQUEST_ID_HEADER = "x-request-id"
-_MAX_REQUEST_ID_CHARACTERS = 256
+from lora_cache.validation import MAX_REQUEST_ID_CHARACTERS
+from lora_cache.validation import REQUEST_ID_HEADER as REQUEST_ID_HEADER
+
 _PRINTABLE = bytes(range(ord(" "), ord("~") + 1))
-REQUEST_ID = re.compile(f"[ -~]{{1,{_MAX_REQUEST_ID_CHARACTERS}}}")
+REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_REQUEST_ID_CHARACTERS}}}")
 
 current_tenant: ContextVar[str] = ContextVar("current_tenant")  # It is empty for the operator, and unset outside calls.
 current_request_id: ContextVar[str] = ContextVar("current_request_id", default="")
@@ -19,6 +20,6 @@ def take_request_id(sent: str | None) -> str:
 
     A proxy may add the header without the client's knowledge, so an odd id is escaped and cut, and never refused.
     """
-    escaped = quote(sent or "", _PRINTABLE, "latin-1", "backslashreplace")[:_MAX_REQUEST_ID_CHARACTERS].strip()
+    escaped = quote(sent or "", _PRINTABLE, "latin-1", "backslashreplace")[:MAX_REQUEST_ID_CHARACTERS].strip()
     current_request_id.set(request_id := escaped or os.urandom(16).hex())
     return request_id

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
     from lora_cache import Engine
-    from lora_cache.engine.generation import Generation
+    from lora_cache.engine.generation import Generation, Generations
 
 T = TypeVar("T")
+Started = TypeVar("Started", bound="Generation | Generations")
 P = ParamSpec("P")
 
 MAX_CONCURRENT_UPLOADS = 256
@@ -123,7 +124,7 @@ class ServerContext:
         finally:
             self.calls -= 1
 
-    async def submit(self, submit: Callable[[], "Generation"], request_bytes: int, task_id: int | None) -> "Generation":
+    async def submit(self, submit: Callable[[], Started], request_bytes: int, task_id: int | None) -> Started:
         """Runs a function that calls `engine.submit`, in a thread if the request is large, or may have to wait."""
         engine = handle_of(self.engine)
         if (lane := engine.template_lane(task_id)) is not None:
@@ -199,7 +200,7 @@ class ServerContext:
             self._uploads_by_tenant[tenant] -= 1
 
 
-def cancel_orphan(submitting: "asyncio.Future[Generation]") -> None:
+def cancel_orphan(submitting: "asyncio.Future[Started]") -> None:
     """Cancels a request whose caller left while a thread was submitting it."""
     if not submitting.cancelled() and submitting.exception() is None:
         submitting.result().cancel()

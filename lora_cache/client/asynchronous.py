@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 import grpc
 
 from lora_cache import wire
 from lora_cache.adapters.sources import AdapterSource
 from lora_cache.client.blocking import Client
-from lora_cache.client.common import Listing, Target, join, pin_request, rename_request, rollback_request
+from lora_cache.client.common import Listing, Target, found_adapter, pin_request, rename_request, rollback_request
+from lora_cache.client.request import Request
 from lora_cache.errors import RequestCancelledError
 from lora_cache.messages import (
     Adapter,
@@ -19,26 +20,29 @@ from lora_cache.messages import (
     Classification,
     Completion,
     Prompt,
+    RequestOptions,
     Sampling,
     TenantUsage,
     Tier,
     Version,
-    deadline_seconds,
 )
 from lora_cache.security import Tls
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.v1.lora_cache_pb2_grpc import LoraCacheStub
+from lora_cache.validation import check_adapter
+
+Result = TypeVar("Result", Completion, list[Completion])
 
 
 @contextmanager
-def _awaiting(target: Target) -> Iterator[None]:
+def _awaiting(target: Target, request_id: str = "") -> Iterator[None]:
     """Translates the errors of an awaited call.
 
     For a cancelled call, grpc.aio raises CancelledError even in a task that nobody has cancelled. That case becomes
     RequestCancelledError.
     """
     try:
-        with target.calling():
+        with target.calling(request_id):
             yield
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
@@ -46,20 +50,22 @@ def _awaiting(target: Target) -> Iterator[None]:
         raise RequestCancelledError("the request was cancelled") from None
 
 
-class AsyncRemoteGeneration:
+class AsyncRemoteGeneration(Generic[Result]):
     """A request under way on a server. Use `async for` or await its result. Stopping early cancels it."""
 
-    def __init__(self, call: Any, target: Target) -> None:
-        self._call, self._target = call, target
+    def __init__(self, call: Any, target: Target, request: Request) -> None:
+        self._call, self._target, self._request = call, target, request
 
     async def __aiter__(self) -> AsyncGenerator[Completion, None]:
         with self._reading():
             async for response in self._call:
-                yield wire.decode_completion(response)
+                yield self._request.decode(self._request.checked(response))
 
-    async def result_async(self) -> Completion:
+    async def result_async(self) -> Result:
         with self._reading():
-            return join([response async for response in self._call])
+            responses = [self._request.checked(response) async for response in self._call]
+        result: Result = self._request.join(responses)
+        return result
 
     def cancel(self) -> None:
         """Frees all that the request holds. Does nothing once it has ended."""
@@ -68,8 +74,9 @@ class AsyncRemoteGeneration:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with _awaiting(self._target):
+            with _awaiting(self._target, self._request.id):
                 yield
+            self._request.check_end()
         finally:
             self.cancel()
 
@@ -88,57 +95,75 @@ class AsyncClient:
             self._channel = self._target.open_channel(grpc.aio)
         return LoraCacheStub(self._channel)
 
+    @overload
+    def submit(
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[RequestOptions]
+    ) -> AsyncRemoteGeneration[Completion]: ...
+    @overload
+    def submit(
+        self, prompt: Prompt, *, n: int, **options: Unpack[RequestOptions]
+    ) -> AsyncRemoteGeneration[list[Completion]]: ...
     def submit(
         self,
         prompt: Prompt,
         *,
-        lora_task_id: int | None = None,
+        lora_task_id: int | str | None = None,
         sampling: Sampling | None = None,
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
         adapter_digest: str = "",
-    ) -> AsyncRemoteGeneration:
-        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt, adapter_digest)
-        with self._target.calling():
-            call = self._stub.GenerateStream(request, timeout=deadline_seconds(timeout), metadata=self._target.metadata)
-        return AsyncRemoteGeneration(call, self._target)
+        n: int | None = None,
+        request_id: str = "",
+    ) -> AsyncRemoteGeneration[Any]:
+        request = Request(
+            self._target, prompt, lora_task_id, sampling, model, cache_salt, timeout, adapter_digest, n, request_id
+        )
+        return self._start(request)
 
+    @overload
+    async def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[RequestOptions]) -> Completion: ...
+    @overload
+    async def generate(self, prompt: Prompt, *, n: int, **options: Unpack[RequestOptions]) -> list[Completion]: ...
     async def generate(
         self,
         prompt: Prompt,
         *,
-        lora_task_id: int | None = None,
+        lora_task_id: int | str | None = None,
         sampling: Sampling | None = None,
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
         adapter_digest: str = "",
-    ) -> Completion:
-        request = wire.encode_request(prompt, lora_task_id, sampling, model, cache_salt, adapter_digest)
-        return wire.decode_completion(await self._call(self._stub.Generate, request, deadline_seconds(timeout)))
+        n: int | None = None,
+        request_id: str = "",
+    ) -> Completion | list[Completion]:
+        request = Request(
+            self._target, prompt, lora_task_id, sampling, model, cache_salt, timeout, adapter_digest, n, request_id
+        )
+        if n is not None:
+            answers: list[Completion] = await self._start(request).result_async()
+            return answers
+        with _awaiting(self._target, request.id):
+            return request.decode(request.checked(await self._stub.Generate(request.message, **request.options)))
 
     async def stream(
         self,
         prompt: Prompt,
         *,
-        lora_task_id: int | None = None,
+        lora_task_id: int | str | None = None,
         sampling: Sampling | None = None,
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
         adapter_digest: str = "",
+        n: int | None = None,
+        request_id: str = "",
     ) -> AsyncGenerator[Completion, None]:
-        generation = self.submit(
-            prompt,
-            lora_task_id=lora_task_id,
-            sampling=sampling,
-            model=model,
-            cache_salt=cache_salt,
-            timeout=timeout,
-            adapter_digest=adapter_digest,
+        request = Request(
+            self._target, prompt, lora_task_id, sampling, model, cache_salt, timeout, adapter_digest, n, request_id
         )
-        async with aclosing(generation.__aiter__()) as deltas:
+        async with aclosing(self._start(request).__aiter__()) as deltas:
             async for delta in deltas:
                 yield delta
 
@@ -146,20 +171,25 @@ class AsyncClient:
         self,
         prompt: Prompt,
         *,
-        lora_task_id: int,
+        lora_task_id: int | str,
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
         adapter_digest: str = "",
+        request_id: str = "",
     ) -> Classification:
-        request = wire.encode_classify_request(prompt, lora_task_id, model, cache_salt, adapter_digest)
-        return wire.decode_classification(await self._call(self._stub.Classify, request, deadline_seconds(timeout)))
+        request = Request(
+            self._target, prompt, lora_task_id, None, model, cache_salt, timeout, adapter_digest, None, request_id
+        )
+        with _awaiting(self._target, request.id):
+            response = await self._stub.Classify(wire.as_classify_request(request.message), **request.options)
+        return wire.decode_classification(response, request.id)
 
     async def upload_adapter(
         self,
         source: AdapterSource,
         *,
-        lora_task_id: int | None = None,
+        lora_task_id: int | str | None = None,
         name: str = "",
         replace: bool = False,
         model: str = "",
@@ -171,37 +201,40 @@ class AsyncClient:
                 client.upload_adapter, source, lora_task_id=lora_task_id, name=name, replace=replace, model=model
             )
 
-    async def get_adapter(self, lora_task_id: int) -> Adapter:
-        request = pb.GetAdapterRequest(lora_task_id=wire.task_id(lora_task_id))
-        return wire.decode_adapter(await self._call(self._stub.GetAdapter, request))
+    async def get_adapter(self, lora_task_id: int | str) -> Adapter:
+        request = pb.GetAdapterRequest(**wire.adapter_fields(lora_task_id))
+        return found_adapter(request, await self._call(self._stub.GetAdapter, request))
 
     async def list_adapters(
-        self, *, after: int | None = None, limit: int | None = None, name: str = ""
+        self, *, after: int | str | None = None, limit: int | None = None, name: str = ""
     ) -> list[Adapter]:
-        listing = Listing(after, limit, name)
+        listing = Listing(await self._id_of(after) if isinstance(after, str) else after, limit, name)
         while (request := listing.next_request()) is not None:
             listing.add(await self._call(self._stub.ListAdapters, request))
         return listing.adapters
 
-    async def delete_adapter(self, lora_task_id: int) -> None:
-        await self._call(self._stub.DeleteAdapter, pb.DeleteAdapterRequest(lora_task_id=wire.task_id(lora_task_id)))
+    async def delete_adapter(self, lora_task_id: int | str) -> None:
+        request = pb.DeleteAdapterRequest(lora_task_id=await self._id_of(lora_task_id))
+        await self._call(self._stub.DeleteAdapter, request)
 
-    async def adapter_history(self, lora_task_id: int) -> list[Version]:
-        request = pb.GetAdapterHistoryRequest(lora_task_id=wire.task_id(lora_task_id))
+    async def adapter_history(self, lora_task_id: int | str) -> list[Version]:
+        request = pb.GetAdapterHistoryRequest(lora_task_id=await self._id_of(lora_task_id))
         return wire.decode_history(await self._call(self._stub.GetAdapterHistory, request))
 
-    async def rollback_adapter(self, lora_task_id: int, *, digest: str = "") -> Adapter:
-        return wire.decode_adapter(await self._call(self._stub.RollbackAdapter, rollback_request(lora_task_id, digest)))
+    async def rollback_adapter(self, lora_task_id: int | str, *, digest: str = "") -> Adapter:
+        request = rollback_request(await self._id_of(lora_task_id), digest)
+        return wire.decode_adapter(await self._call(self._stub.RollbackAdapter, request))
 
-    async def rename_adapter(self, lora_task_id: int, name: str, *, replace: bool = False) -> Adapter:
-        request = rename_request(lora_task_id, name, replace)
+    async def rename_adapter(self, lora_task_id: int | str, name: str, *, replace: bool = False) -> Adapter:
+        request = rename_request(await self._id_of(lora_task_id), name, replace)
         return wire.decode_adapter(await self._call(self._stub.RenameAdapter, request))
 
-    async def pin_adapter(self, lora_task_id: int, tier: Tier = Tier.DEVICE) -> Adapter:
-        return wire.decode_adapter(await self._call(self._stub.PinAdapter, pin_request(lora_task_id, tier)))
+    async def pin_adapter(self, lora_task_id: int | str, tier: Tier = Tier.DEVICE) -> Adapter:
+        request = pin_request(await self._id_of(lora_task_id), tier)
+        return wire.decode_adapter(await self._call(self._stub.PinAdapter, request))
 
-    async def unpin_adapter(self, lora_task_id: int) -> Adapter:
-        request = pb.PinAdapterRequest(lora_task_id=wire.task_id(lora_task_id))
+    async def unpin_adapter(self, lora_task_id: int | str) -> Adapter:
+        request = pb.PinAdapterRequest(lora_task_id=await self._id_of(lora_task_id))
         return wire.decode_adapter(await self._call(self._stub.PinAdapter, request))
 
     async def stats(self) -> CacheStats:
@@ -221,6 +254,15 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: object, timeout: float | None = None) -> Any:
+    def _start(self, request: Request) -> AsyncRemoteGeneration[Any]:
+        with self._target.calling(request.id):
+            call = self._stub.GenerateStream(request.message, **request.options)
+        return AsyncRemoteGeneration(call, self._target, request)
+
+    async def _id_of(self, id_or_name: int | str) -> int:
+        adapter = check_adapter(id_or_name)
+        return (await self.get_adapter(adapter)).lora_task_id if isinstance(adapter, str) else adapter
+
+    async def _call(self, method: Any, request: object) -> Any:
         with _awaiting(self._target):
-            return await method(request, timeout=timeout, metadata=self._target.metadata)
+            return await method(request, metadata=self._target.metadata)

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -12,11 +11,11 @@ import grpc
 from lora_cache import wire
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.errors import InvalidArgumentError, LoraCacheError, UnavailableError
-from lora_cache.messages import Adapter, Completion, Tier
+from lora_cache.messages import Adapter, Tier
 from lora_cache.security import Tls, check_key, is_loopback
 from lora_cache.v1 import lora_cache_pb2 as pb
-from lora_cache.validation import check_digest, check_text
-from lora_cache.wire import task_id, whole_number
+from lora_cache.validation import REQUEST_ID_HEADER, check_digest, check_text, check_upload_target
+from lora_cache.wire import whole_number
 
 UPLOAD_CHUNK_BYTES = 1 << 20
 # During a call, a silent server is pinged after this long, and has as long again to answer. A server that is frozen or
@@ -58,14 +57,17 @@ class Target:
         return api.secure_channel(self.address, self.credentials, self.channel_options)
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self, request_id: str = "") -> Iterator[None]:
         """Turns gRPC's errors into those that `Engine` would raise."""
         if self.closed:
             raise UnavailableError("the client is closed")
         try:
             yield
         except grpc.RpcError as error:
-            raise self._translate(error.code(), error.details() or "") from None
+            translated = self._translate(error.code(), error.details() or "")
+            returned = (value for name, value in error.trailing_metadata() or () if name == REQUEST_ID_HEADER)
+            translated.request_id = str(next(returned, request_id))
+            raise translated from None
 
     def _translate(self, code: grpc.StatusCode, details: str) -> LoraCacheError:
         if code == grpc.StatusCode.UNAVAILABLE:
@@ -88,26 +90,27 @@ def _is_this_machine(host: str) -> bool:
 
 def pin_request(lora_task_id: int, tier: Tier) -> pb.PinAdapterRequest:
     with wire.encoding("tier"):
-        return pb.PinAdapterRequest(lora_task_id=task_id(lora_task_id), tier=wire.encode_tier(Tier(tier)))
+        return pb.PinAdapterRequest(lora_task_id=lora_task_id, tier=wire.encode_tier(Tier(tier)))
 
 
 def rollback_request(lora_task_id: int, digest: str) -> pb.RollbackAdapterRequest:
-    return pb.RollbackAdapterRequest(lora_task_id=task_id(lora_task_id), digest=check_digest(digest))
+    return pb.RollbackAdapterRequest(lora_task_id=lora_task_id, digest=check_digest(digest))
 
 
 def rename_request(lora_task_id: int, name: str, replace: bool) -> pb.RenameAdapterRequest:
     name = check_text("name", name)
-    return pb.RenameAdapterRequest(lora_task_id=task_id(lora_task_id), name=name, replace=bool(replace))
+    return pb.RenameAdapterRequest(lora_task_id=lora_task_id, name=name, replace=bool(replace))
 
 
-def join(deltas: Sequence[pb.GenerateResponse]) -> Completion:
-    """Joins the messages of a stream into one. Protobuf's merge appends lists, but the text must be joined here."""
-    if not deltas:
-        raise RuntimeError("this generation has already been read to its end")
-    whole = pb.GenerateResponse()
-    for delta in deltas:
-        whole.MergeFrom(delta)
-    return replace(wire.decode_completion(whole), text="".join(delta.text for delta in deltas))
+def too_old(feature: str) -> InvalidArgumentError:
+    """Returns the error for a field that a server of an earlier release has passed over, as protobuf lets it."""
+    return InvalidArgumentError(f"the server is of an earlier release, which does not take {feature}")
+
+
+def found_adapter(request: pb.GetAdapterRequest, reply: pb.Adapter) -> Adapter:
+    if request.adapter_name not in ("", reply.name):
+        raise too_old("an adapter's name in place of its id")
+    return wire.decode_adapter(reply)
 
 
 class Listing:
@@ -136,13 +139,12 @@ class Listing:
 
 @contextmanager
 def open_upload(
-    source: AdapterSource, lora_task_id: int | None, name: str, replace: bool, model: str
+    source: AdapterSource, lora_task_id: int | str | None, name: str, replace: bool, model: str
 ) -> Iterator[Iterator[pb.UploadAdapterRequest]]:
     """Yields an iterator over an upload's messages. The source is opened first, as gRPC hides an iterator's errors."""
-    with wire.encoding("the name or model"):
-        header = pb.UploadAdapterRequest.Header(name=name, replace=bool(replace), model=model)
-    if lora_task_id is not None:
-        header.lora_task_id = task_id(lora_task_id)
+    task_id, name = check_upload_target(lora_task_id, name)
+    with wire.encoding("model"):
+        header = pb.UploadAdapterRequest.Header(lora_task_id=task_id, name=name, replace=bool(replace), model=model)
     with ExitStack() as stack:
         files = stack.enter_context(open_source(source))
         try:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, Unpack, overload
 
 from kv.pool import Pool
 from lora_cache.adapters.files import AdapterFiles
@@ -19,7 +19,7 @@ from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
-from lora_cache.engine.generation import Generation
+from lora_cache.engine.generation import Generation, Generations
 from lora_cache.engine.handle import EngineHandle
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel, read_chat_template, served_names
@@ -32,6 +32,7 @@ from lora_cache.messages import (
     Classification,
     Completion,
     Prompt,
+    RequestOptions,
     Sampling,
     TenantUsage,
     Tier,
@@ -43,7 +44,14 @@ from lora_cache.settings import Settings
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
 from lora_cache.tenants import TenantsFile
-from lora_cache.validation import check_digest, check_integer, check_text
+from lora_cache.validation import (
+    check_choices,
+    check_digest,
+    check_integer,
+    check_request_id,
+    check_text,
+    check_upload_target,
+)
 
 logger = logging.getLogger("lora_cache")
 
@@ -133,25 +141,39 @@ class Engine:
         """Fails the requests under way with `UnavailableError`, and gives the memory back."""
         self._admin.close()
 
+    @overload
+    def submit(self, prompt: Prompt, *, n: None = None, **options: Unpack[RequestOptions]) -> Generation: ...
+    @overload
+    def submit(self, prompt: Prompt, *, n: int, **options: Unpack[RequestOptions]) -> Generations: ...
     def submit(
         self,
         prompt: Prompt,
         *,
-        lora_task_id: int | None = None,
+        lora_task_id: int | str | None = None,
         sampling: Sampling | None = None,
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
         adapter_digest: str = "",
-    ) -> Generation:
+        n: int | None = None,
+        request_id: str = "",
+    ) -> Generation | Generations:
         """Starts a request without waiting for it. A refusal may come from here or from the first read."""
-        job = self._handle.make_job(prompt, lora_task_id, sampling, model, cache_salt, timeout, digest=adapter_digest)
-        self._loop.submit(job)
-        return job.generation
+        handle, task_id = self._for_request(request_id, lora_task_id)
+        if n is None:
+            job = handle.make_job(prompt, task_id, sampling, model, cache_salt, timeout, digest=adapter_digest)
+            self._loop.submit(job)
+            return job.generation
+        jobs = handle.make_choices([prompt], check_choices(n), task_id, sampling, model, cache_salt, adapter_digest)
+        return handle.submit_answers(jobs, timeout)
 
-    def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Returns the whole answer. The options are those of `submit`."""
-        return self.submit(prompt, **options).result()
+    @overload
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[RequestOptions]) -> Completion: ...
+    @overload
+    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[RequestOptions]) -> list[Completion]: ...
+    def generate(self, prompt: Prompt, *, n: int | None = None, **options: Any) -> Completion | list[Completion]:
+        """Returns the whole answer or, with `n`, a list of that many. The options are those of `submit`."""
+        return self.submit(prompt, n=n, **options).result()
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """Yields the answer as it comes. The request starts at the first read; leaving the loop cancels it."""
@@ -161,38 +183,42 @@ class Engine:
         self,
         prompt: Prompt,
         *,
-        lora_task_id: int,
+        lora_task_id: int | str,
         model: str = "",
         cache_salt: str = "",
         timeout: float | None = None,
         adapter_digest: str = "",
+        request_id: str = "",
     ) -> Classification:
         """Returns what a classifier or a reward model says of the prompt."""
-        generation = self._handle.submit_classification(
-            prompt, lora_task_id, model, cache_salt, timeout, adapter_digest
-        )
-        return generation.classification()
+        handle, task_id = self._for_request(request_id, lora_task_id)
+        return handle.submit_classification(
+            prompt, task_id, model, cache_salt, timeout, adapter_digest
+        ).classification()
 
     def upload_adapter(
         self,
         source: AdapterSource,
         *,
-        lora_task_id: int | None = None,
+        lora_task_id: int | str | None = None,
         name: str = "",
         replace: bool = False,
         model: str = "",
     ) -> Adapter:
         """Checks the adapter whole, then puts it in the host tier. Without an id, the engine picks one."""
         served = self._handle.find_model(model)
-        task_id, name = None if lora_task_id is None else _task_id(lora_task_id), check_text("name", name)
+        task_id, name = check_upload_target(lora_task_id, name)
         with open_source(source) as files, self._prepare(served, files, chosen=bool(model)) as prepared:
             return self._admin.upload(Upload(served, files, prepared, task_id, name, replace))
 
-    def get_adapter(self, lora_task_id: int) -> Adapter:
-        return self._admin.get(_task_id(lora_task_id))
+    def get_adapter(self, lora_task_id: int | str) -> Adapter:
+        return self._admin.get(self._handle.find_task_id(lora_task_id))
 
-    def list_adapters(self, *, after: int | None = None, limit: int | None = None, name: str = "") -> list[Adapter]:
+    def list_adapters(
+        self, *, after: int | str | None = None, limit: int | None = None, name: str = ""
+    ) -> list[Adapter]:
         """Lists the adapters in order of task id. With a `name`, it lists only the adapter that has it."""
+        after = self._handle.find_task_id(after) if isinstance(after, str) else after
         after = None if after is None else check_integer("after", after)
         limit = None if limit is None else check_integer("limit", limit, 2**32)
         if not check_text("name", name):
@@ -203,30 +229,32 @@ class Engine:
             return []
         return [named][:limit] if after is None or named.lora_task_id > after else []
 
-    def delete_adapter(self, lora_task_id: int) -> None:
+    def delete_adapter(self, lora_task_id: int | str) -> None:
         """Deletes an adapter. Accepted requests finish on it, and its bytes are freed after the last of them."""
-        self._admin.delete(_task_id(lora_task_id))
+        self._admin.delete(self._handle.find_task_id(lora_task_id))
 
-    def adapter_history(self, lora_task_id: int) -> list[Version]:
+    def adapter_history(self, lora_task_id: int | str) -> list[Version]:
         """Returns the adapter's current version, and then its kept ones, the last to have served first."""
-        return [*self._admin.history(_task_id(lora_task_id))]
+        return [*self._admin.history(self._handle.find_task_id(lora_task_id))]
 
-    def rollback_adapter(self, lora_task_id: int, *, digest: str = "") -> Adapter:
+    def rollback_adapter(self, lora_task_id: int | str, *, digest: str = "") -> Adapter:
         """Serves the version before the current one again, or the one with this digest. The current one is kept."""
-        return self._admin.roll_back(_task_id(lora_task_id), check_digest(digest))
+        return self._admin.roll_back(self._handle.find_task_id(lora_task_id), check_digest(digest))
 
-    def rename_adapter(self, lora_task_id: int, name: str, *, replace: bool = False) -> Adapter:
+    def rename_adapter(self, lora_task_id: int | str, name: str, *, replace: bool = False) -> Adapter:
         """Gives the adapter another name. With `replace`, it takes the name from any adapter that has it."""
-        return self._admin.rename(_task_id(lora_task_id), check_text("name", name), replace=bool(replace))
+        return self._admin.rename(
+            self._handle.find_task_id(lora_task_id), check_text("name", name), replace=bool(replace)
+        )
 
-    def pin_adapter(self, lora_task_id: int, tier: Tier | str = Tier.DEVICE) -> Adapter:
+    def pin_adapter(self, lora_task_id: int | str, tier: Tier | str = Tier.DEVICE) -> Adapter:
         """Loads the adapter into a tier and keeps it there until it is unpinned."""
         if tier not in list(Tier):
             raise InvalidArgumentError(f"there is no tier named {tier!r}: choose device or host")
-        return self._admin.pin(_task_id(lora_task_id), Tier(tier))
+        return self._admin.pin(self._handle.find_task_id(lora_task_id), Tier(tier))
 
-    def unpin_adapter(self, lora_task_id: int) -> Adapter:
-        return self._admin.pin(_task_id(lora_task_id), None)
+    def unpin_adapter(self, lora_task_id: int | str) -> Adapter:
+        return self._admin.pin(self._handle.find_task_id(lora_task_id), None)
 
     def stats(self) -> CacheStats:
         return self._handle.stats()
@@ -252,6 +280,11 @@ class Engine:
             raise InvalidArgumentError("this engine was started without a tenants file")
         self._admin.tenants.reload()
 
+    def _for_request(self, request_id: str, adapter: int | str | None) -> tuple[EngineHandle, int | None]:
+        """Returns a handle that logs a request under its id, and the task id of the request's adapter."""
+        handle = self._handle.acting_for(self._admin, request_id) if check_request_id(request_id) else self._handle
+        return handle, None if adapter is None else handle.find_task_id(adapter, latest=False)
+
     def _prepare(self, model: ServedModel, files: AdapterFiles, *, chosen: bool) -> PreparedAdapter:
         """Checks an upload. If its sender could have `chosen` a model and did not, a refusal says so."""
         try:
@@ -261,7 +294,3 @@ class Engine:
                 raise
             hint = f"It was checked against the first model, {model.name!r}: name another with model (--model)"
             raise InvalidArgumentError(f"{str(error).removesuffix('.')}. {hint}") from None
-
-
-def _task_id(value: object) -> int:
-    return check_integer("lora_task_id", value)

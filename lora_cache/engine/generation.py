@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from lora_cache.engine.outputs.classification import classification_of
@@ -54,8 +54,8 @@ class _Unread:
             if choice.top_logprobs is not None:
                 self._top_logprobs.append(choice.top_logprobs)
 
-    def completion(self, model: "ServedModel") -> Completion:
-        scores = self._prompt_scores
+    def completion(self, generation: "Generation") -> Completion:
+        scores, model = self._prompt_scores, generation.model
         return Completion(
             text="".join(self._texts),
             token_ids=self._token_ids,
@@ -67,6 +67,8 @@ class _Unread:
             system_fingerprint=model.system_fingerprint + (self._digest and f"-{self._digest[:_DIGEST_CHARACTERS]}"),
             prompt_logprobs=[score.logprob for score in scores if score.logprob is not None],
             prompt_top_logprobs=[score.top_logprobs for score in scores if score.top_logprobs is not None],
+            index=generation.index,
+            request_id=generation.call_id,
         )
 
 
@@ -79,6 +81,7 @@ class Generation:
 
     # It is the adapter's own. Like `prompt_ids`, it changes if the adapter is replaced before the request is accepted.
     tokenizer: "Tokenizer"
+    index, call_id = 0, ""  # Each `Completion` repeats these, as its `index` and `request_id`.
 
     def __init__(
         self, request_id: int, model: "ServedModel", prompt_ids: list[int], cancel: Callable[[], None]
@@ -158,7 +161,66 @@ class Generation:
             unread, self._unread = self._unread, None
         if unread is None:
             raise RuntimeError("this generation has already been read to its end")
-        return unread.completion(self.model)
+        return unread.completion(self)
+
+
+class Generations:
+    """The `n` answers to one prompt, read as a `Generation` is. Each piece's `index` says which answer it is of.
+
+    The result is the list of the answers. If one of them fails, the others are cancelled.
+    """
+
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        self._generations = generations
+
+    def __iter__(self) -> Generator[Completion, None, None]:
+        with self._reading() as unfinished:
+            while unfinished:
+                yield from self._take(unfinished, event := threading.Event())
+                if self._all_wait_for(unfinished, event):
+                    event.wait()
+
+    async def __aiter__(self) -> AsyncGenerator[Completion, None]:
+        with self._reading() as unfinished:
+            while unfinished:
+                for delta in self._take(unfinished, future := asyncio.get_running_loop().create_future()):
+                    yield delta
+                if self._all_wait_for(unfinished, future):
+                    await future
+
+    def result(self) -> list[Completion]:
+        with self._reading() as unfinished:
+            return [generation.result() for generation in unfinished]
+
+    async def result_async(self) -> list[Completion]:
+        with self._reading() as unfinished:
+            return [await generation.result_async() for generation in unfinished]
+
+    def cancel(self) -> None:
+        """Frees all that the request holds. Does nothing once it has ended."""
+        for generation in self._generations:
+            generation.cancel()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[list[Generation]]:
+        try:
+            yield list(self._generations)
+        finally:
+            self.cancel()
+
+    @staticmethod
+    def _take(unfinished: list[Generation], waiter: Waiter) -> Iterator[Completion]:
+        """Gives what each answer has unread, and removes those that end. One that has nothing keeps the waiter."""
+        for generation in list(unfinished):
+            if delta := generation._take(waiter, whole=False):
+                if delta.finish_reason:
+                    unfinished.remove(generation)
+                yield delta
+
+    @staticmethod
+    def _all_wait_for(unfinished: list[Generation], waiter: Waiter) -> bool:
+        """Whether the reader may sleep, because the next piece of any answer would wake it."""
+        return bool(unfinished) and all(generation._waiter is waiter for generation in unfinished)
 
 
 class Outbox:

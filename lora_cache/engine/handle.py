@@ -12,12 +12,13 @@ from kv.pool import Pool
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.catalog import Catalog
+from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.catalog.usage import Counts
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.admin.tenant_stats import tenant_activity
 from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
-from lora_cache.engine.generation import Generation
+from lora_cache.engine.generation import Generation, Generations
 from lora_cache.engine.job import Job
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
@@ -32,7 +33,7 @@ from lora_cache.owners import owner_of
 from lora_cache.scheduler.group import Group
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.scheduler.tenant import Tenant
-from lora_cache.validation import check_digest, check_integer, check_salt, check_sampling
+from lora_cache.validation import check_adapter, check_digest, check_integer, check_salt, check_sampling
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -152,7 +153,7 @@ class EngineHandle:
         request_id, limits = next(self._request_ids), self._admin.settings()
         key = None if task_id is None else self._admin.key(task_id)
         generation = Generation(request_id, served, prompt_ids, cancel=lambda: self._loop.cancel(request_id))
-        generation.tokenizer = tokenizer
+        generation.tokenizer, generation.call_id = tokenizer, self._call_id
         return Job(
             request_id=request_id,
             model=served,
@@ -191,7 +192,7 @@ class EngineHandle:
         prompts: Sequence[Prompt],
         choices: int,
         lora_task_id: int | None,
-        sampling: Sampling,
+        sampling: Sampling | None,
         model: str,
         salt: str,
         digest: str = "",
@@ -199,7 +200,9 @@ class EngineHandle:
         """Returns a job for each of several answers to each prompt, in that order, to be started with `submit_jobs`."""
         jobs: list[Job] = []
         group = Group() if len(prompts) * choices > 1 else None
-        without_lists = replace(sampling, logit_bias={}, stop=(), stop_token_ids=())
+        without_lists = sampling
+        if sampling and len(prompts) > 1:
+            without_lists = replace(sampling, logit_bias={}, stop=(), stop_token_ids=())
         for prompt in prompts:
             first = self.make_job(prompt, lora_task_id, without_lists if jobs else sampling, model, salt, digest=digest)
             if not jobs:
@@ -217,6 +220,15 @@ class EngineHandle:
                 jobs.append(first.another_choice(generation, index))
         return jobs
 
+    def submit_answers(self, jobs: Sequence[Job], timeout: float | None) -> Generations:
+        """Starts the jobs that `make_choices` made for one prompt, for one reader."""
+        timeout = deadline_seconds(timeout)
+        for job in jobs:
+            job.deadline = None if timeout is None else job.arrived_at + timeout
+            job.generation.index, job.generation.call_id = job.choice_index, job.call_id
+        self._loop.submit(*jobs)
+        return Generations([job.generation for job in jobs])
+
     def submit_jobs(self, jobs: Sequence[Job]) -> None:
         self._loop.submit(*jobs)
 
@@ -233,10 +245,8 @@ class EngineHandle:
         digest: str = "",
     ) -> Generation:
         """Starts a request for a classifier. The generation's `classification` gives the answer."""
-        timeout = deadline_seconds(timeout)
         (job,) = self.make_classifications([prompt], lora_task_id, model, cache_salt, digest)
-        job.deadline = None if timeout is None else job.arrived_at + timeout
-        self._loop.submit(job)
+        self.submit_answers([job], timeout)
         return job.generation
 
     def make_classifications(
@@ -283,6 +293,13 @@ class EngineHandle:
                 self._admin.upload(Upload(served, opened, prepared, lora_task_id, "", replace=True))
                 self._loop.submit(job)
             return job.generation, prepared.description.digest
+
+    def find_task_id(self, id_or_name: object, *, latest: bool = True) -> int:
+        """Returns the task id that an argument stands for. Unless `latest` is set, `known_task_id` is tried first."""
+        if not isinstance(adapter := check_adapter(id_or_name), str):
+            return adapter
+        known = None if latest else self.known_task_id(adapter)
+        return self.task_id_of(adapter[: MAX_NAME_LENGTH + 1]) if known is None else known
 
     def known_task_id(self, name: str) -> int | None:
         """Returns the name's id without waiting for a step. The answer may lag behind other replicas."""

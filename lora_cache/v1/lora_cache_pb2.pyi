@@ -99,6 +99,8 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAME_FIELD_NUMBER: _builtins.int
+    N_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
     """Absent for the base model. Zero is a task id like any other."""
     prompt: _builtins.str
@@ -108,6 +110,10 @@ class GenerateRequest(_message.Message):
     """Requests with different salts never share cached KV."""
     adapter_digest: _builtins.str
     """Asks for the version of the adapter whose digest begins with these 8 to 64 hex digits. Empty means the current one."""
+    adapter_name: _builtins.str
+    """The adapter's name, in place of lora_task_id."""
+    n: _builtins.int
+    """How many answers to give, up to 256. Zero means one. Only GenerateStream gives several: see `index`."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -125,10 +131,12 @@ class GenerateRequest(_message.Message):
         model: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         adapter_digest: _builtins.str = ...,
+        adapter_name: _builtins.str = ...,
+        n: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "adapter_digest", b"adapter_digest", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "n", b"n", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lora_task_id: _TypeAlias = _typing.Literal["lora_task_id"]  # noqa: Y015
     _WhichOneofArgType__lora_task_id: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id"]  # noqa: Y015
@@ -484,6 +492,7 @@ class GenerateResponse(_message.Message):
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     finish_reason: Global___FinishReason.ValueType
     adapter_digest: _builtins.str
@@ -492,6 +501,8 @@ class GenerateResponse(_message.Message):
     """Names the base model's weights, their precision and the adapter's version."""
     reasoning: _builtins.str
     """A chat's thinking and its calls are left out of `text`. In a stream each call comes whole, as soon as it ends."""
+    index: _builtins.int
+    """Which of the request's `n` answers this belongs to. Each answer's last message has finish_reason and usage."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -531,10 +542,11 @@ class GenerateResponse(_message.Message):
         system_fingerprint: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_top_logprobs", b"prompt_top_logprobs", "reasoning", b"reasoning", "system_fingerprint", b"system_fingerprint", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_top_logprobs", b"prompt_top_logprobs", "reasoning", b"reasoning", "system_fingerprint", b"system_fingerprint", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -579,11 +591,13 @@ class ClassifyRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAME_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
     prompt: _builtins.str
     model: _builtins.str
     cache_salt: _builtins.str
     adapter_digest: _builtins.str
+    adapter_name: _builtins.str
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -598,10 +612,11 @@ class ClassifyRequest(_message.Message):
         model: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         adapter_digest: _builtins.str = ...,
+        adapter_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "prompt", b"prompt", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "adapter_digest", b"adapter_digest", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id", "adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "lora_task_id", b"lora_task_id", "model", b"model", "prompt", b"prompt", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lora_task_id: _TypeAlias = _typing.Literal["lora_task_id"]  # noqa: Y015
     _WhichOneofArgType__lora_task_id: _TypeAlias = _typing.Literal["_lora_task_id", b"_lora_task_id"]  # noqa: Y015
@@ -834,15 +849,19 @@ class GetAdapterRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LORA_TASK_ID_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAME_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
+    adapter_name: _builtins.str
+    """The adapter's name, in place of lora_task_id."""
     def __init__(
         self,
         *,
         lora_task_id: _builtins.int = ...,
+        adapter_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_task_id", b"lora_task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_name", b"adapter_name", "lora_task_id", b"lora_task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from lora_cache import wire
 from lora_cache.engine import handle_of
@@ -13,13 +13,15 @@ from lora_cache.v1 import lora_cache_pb2 as pb
 from server.context import ServerContext
 from server.grpc.calls import Call, authorization, rpc
 from server.limits import release_body
+from server.names import find_task_id
 from server.staging import UploadHeader, stall_limit
 
 if TYPE_CHECKING:
     from lora_cache import Engine
-    from lora_cache.engine.generation import Generation
+    from lora_cache.engine.generation import Generation, Generations
 
 _INLINE_POSITIONS = 256  # The alternatives of more tokens than this are encoded off the event loop.
+_TWO_ADAPTERS = "set lora_task_id or adapter_name, not both"
 
 
 class LoraCacheService:
@@ -31,7 +33,9 @@ class LoraCacheService:
     @rpc
     async def Generate(self, request: pb.GenerateRequest, call: Call) -> pb.GenerateResponse:
         with self._context.call(authorization(call)) as engine:
-            generation = await self._submit(engine, request)
+            if request.n > 1:
+                raise InvalidArgumentError("Generate gives one answer: for an n over 1, call GenerateStream")
+            generation = cast("Generation", await self._submit(engine, request))
             return await self._encode(await generation.result_async())
 
     @rpc
@@ -48,7 +52,7 @@ class LoraCacheService:
     @rpc
     async def Classify(self, request: pb.ClassifyRequest, call: Call) -> pb.ClassifyResponse:
         with self._context.call(authorization(call)) as engine:
-            task_id = request.lora_task_id if request.HasField("lora_task_id") else None
+            task_id = await _task_id_in(request, engine)
 
             def submit() -> "Generation":
                 prompt = wire.decode_prompt(request)
@@ -65,10 +69,10 @@ class LoraCacheService:
             return await self._context.run_codec(lambda: wire.encode_completion(completion))
         return wire.encode_completion(completion)
 
-    async def _submit(self, engine: "Engine", request: pb.GenerateRequest) -> "Generation":
-        task_id = request.lora_task_id if request.HasField("lora_task_id") else None
+    async def _submit(self, engine: "Engine", request: pb.GenerateRequest) -> "Generation | Generations":
+        task_id = await _task_id_in(request, engine)
 
-        def submit() -> "Generation":
+        def submit() -> "Generation | Generations":
             return engine.submit(
                 wire.decode_prompt(request),
                 lora_task_id=task_id,
@@ -76,6 +80,7 @@ class LoraCacheService:
                 model=request.model,
                 cache_salt=request.cache_salt,
                 adapter_digest=request.adapter_digest,
+                n=request.n if request.n > 1 else None,
             )
 
         generation = await self._context.submit(submit, request.ByteSize(), task_id)
@@ -103,7 +108,10 @@ class LoraCacheService:
     @rpc
     async def GetAdapter(self, request: pb.GetAdapterRequest, call: Call) -> pb.Adapter:
         with self._context.call(authorization(call)) as engine:
-            return wire.encode_adapter(await self._context.run_adapter_call(engine.get_adapter, request.lora_task_id))
+            if request.adapter_name and request.lora_task_id:
+                raise InvalidArgumentError(_TWO_ADAPTERS)
+            adapter = request.adapter_name or request.lora_task_id
+            return wire.encode_adapter(await self._context.run_adapter_call(engine.get_adapter, adapter))
 
     @rpc
     async def ListAdapters(self, request: pb.ListAdaptersRequest, call: Call) -> pb.ListAdaptersResponse:
@@ -166,6 +174,14 @@ class LoraCacheService:
     async def GetUsage(self, request: pb.GetUsageRequest, call: Call) -> pb.GetUsageResponse:
         with self._context.call(authorization(call)) as engine:
             return await asyncio.to_thread(lambda: wire.encode_usage(engine.usage()))
+
+
+async def _task_id_in(request: pb.GenerateRequest | pb.ClassifyRequest, engine: "Engine") -> int | None:
+    if not request.adapter_name:
+        return request.lora_task_id if request.HasField("lora_task_id") else None
+    if request.HasField("lora_task_id"):
+        raise InvalidArgumentError(_TWO_ADAPTERS)
+    return await find_task_id(engine, request.adapter_name)
 
 
 def _is_large(completion: Completion) -> bool:

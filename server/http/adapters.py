@@ -11,10 +11,10 @@ from lora_cache.validation import parse_task_id
 from lora_cache.wire import DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
-from server.http.names import find_adapter, find_task_id, model_name_of
 from server.http.parameters import Integer, Parameters, between
 from server.http.replies import json_reply, with_task_id_as_text
 from server.http.uploads import LoadRequest, upload_form, upload_path
+from server.names import find_adapter, find_task_id, model_name_of
 
 _PLAIN_TEXT = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
 

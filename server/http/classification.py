@@ -12,12 +12,12 @@ from lora_cache.engine import handle_of
 from lora_cache.messages import Classification, Prompt
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
-from server.http.names import find_task_id, is_base_model
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import Label, NeutralValues, Parameters, StringOrArray
 from server.http.replies import BadRequestError, json_reply
 from server.http.streams import cancelling_at_disconnect
 from server.limits import release_body
+from server.names import find_task_id, is_base_model
 
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation

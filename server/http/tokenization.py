@@ -17,10 +17,10 @@ from lora_cache.units import MIB
 from lora_cache.validation import check_text, check_token_ids
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
-from server.http.names import find_adapter, is_base_model
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import Parameters
 from server.http.replies import BadRequestError, json_reply
+from server.names import find_adapter, is_base_model
 
 if TYPE_CHECKING:
     from lora_cache.engine.model import ServedModel

@@ -104,6 +104,8 @@ def _adapter_of(method: MethodDescriptor, first: bytes) -> int | str | None:
         raise InvalidArgumentError(f"the message is not a {method.input_type.name}") from None
     if method.client_streaming:
         request = request.header
+    if name := getattr(request, "adapter_name", ""):
+        return str(name)
     if (field := request.DESCRIPTOR.fields_by_name.get("lora_task_id")) is None:
         return None
     if field.has_presence and not request.HasField(field.name):

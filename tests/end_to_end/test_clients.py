@@ -5,6 +5,7 @@ import inspect
 import socket
 from dataclasses import replace
 
+import grpc
 import numpy as np
 import pytest
 
@@ -14,6 +15,7 @@ from lora_cache import (
     DeadlineExceededError,
     Engine,
     InvalidArgumentError,
+    LoraCacheError,
     NotFoundError,
     RequestCancelledError,
     Sampling,
@@ -21,7 +23,10 @@ from lora_cache import (
     UnavailableError,
     wire,
 )
-from tests.support.serving import ENDLESS, assert_drains, exactly, wait_for_requests
+from lora_cache.v1 import lora_cache_pb2 as pb
+from server.grpc import intake
+from tests.server.http.clients import web_client
+from tests.support.serving import ENDLESS, assert_drains, exactly, wait_for_requests, wait_until
 
 
 class Blocking:
@@ -61,6 +66,7 @@ def test_the_clients_have_the_engines_methods_and_arguments(kind):
 
     names = {"submit", "generate", "stream", "classify", "list_adapters", "stats", "usage", "close"}
     names |= {f"{verb}_adapter" for verb in ("upload", "get", "delete", "pin", "unpin")}
+    names |= {"adapter_history", "rollback_adapter", "rename_adapter"}
     assert {name for name in vars(kind) if not name.startswith("_")} == names
     for name in names:
         engine_method = Engine.submit if name in ("generate", "stream") else getattr(Engine, name)
@@ -98,6 +104,106 @@ def test_adapters_and_stats_equal_the_engines(server, remote, adapter_folders, m
     assert (found.device, found.host, found.models) == (expected.device, expected.host, expected.models)
 
 
+def test_a_name_will_do_wherever_an_id_does(server, remote, adapter_folders):
+    for target in (server.engine, remote):
+        target.upload_adapter(adapter_folders[1], lora_task_id=0)  # which a name must never fall back on
+        task_id = target.upload_adapter(adapter_folders[1], lora_task_id="näme").lora_task_id
+        uploaded = target.upload_adapter(adapter_folders[0], lora_task_id="näme", replace=True)
+        assert (uploaded.lora_task_id, uploaded.name) == (task_id, "näme")
+        with pytest.raises(InvalidArgumentError, match="two names"):
+            target.upload_adapter(adapter_folders[0], lora_task_id="näme", name="other")
+        assert target.get_adapter("näme") == uploaded and target.list_adapters(after="näme") == []
+        assert [version.digest for version in target.adapter_history("näme")] == [uploaded.digest]
+        assert target.pin_adapter("näme").pinned_in == Tier.DEVICE and target.unpin_adapter("näme").pinned_in is None
+        options = {"lora_task_id": "näme", "sampling": exactly(2)}
+        answers = [target.generate("Hi", **options), *target.stream("Hi", **options)]
+        assert {answer.adapter_digest for answer in answers} == {uploaded.digest}
+        with pytest.raises(InvalidArgumentError, match="classifier"):
+            target.classify("Hi", lora_task_id="näme")
+        assert target.rename_adapter("näme", "other").lora_task_id == task_id
+        target.delete_adapter("other")
+        for call in (
+            target.delete_adapter,
+            target.rollback_adapter,
+            lambda name: target.generate("Hi", lora_task_id=name),
+        ):
+            with pytest.raises(NotFoundError, match="other"):
+                call("other")
+        assert [adapter.lora_task_id for adapter in target.list_adapters()] == [0]
+
+
+def test_n_answers_are_those_that_http_gives(server, remote):
+    body = {"model": server.engine.stats().models[0].name, "prompt": "Hi", "max_tokens": 12, "ignore_eos": True}
+    with web_client(server) as web:
+        choices = web.post("/v1/completions", json=body | {"n": 3, "seed": 5}).json()["choices"]
+    expected, options = [choice["text"] for choice in choices], {"sampling": exactly(12, temperature=1, seed=5)}
+    assert len(set(expected)) == 3
+    for target in (server.engine, remote):
+        answers = target.generate("Hi", n=3, **options)
+        assert [(answer.index, answer.text) for answer in answers] == list(enumerate(expected))
+        assert target.generate("Hi", n=1, **options) == [target.generate("Hi", **options)] == answers[:1]
+        deltas = list(target.stream("Hi", n=3, **options))
+        assert ["".join(delta.text for delta in deltas if delta.index == index) for index in range(3)] == expected
+        assert sorted(delta.index for delta in deltas if delta.usage) == [0, 1, 2]
+        with pytest.raises(DeadlineExceededError):
+            target.generate("Hi", n=3, sampling=ENDLESS, timeout=0.1)
+        assert_drains(server.client)
+
+
+def test_n_answers_stream_side_by_side_and_end_together(server):
+    for target in (server.engine, server.client):
+        seen = set()
+        for delta in target.stream("Hi", n=3, sampling=ENDLESS):
+            assert delta.finish_reason is None
+            if len(seen := seen | {delta.index}) == 3:
+                break
+        assert_drains(server.client)
+
+
+def test_a_request_id_reaches_the_log_and_comes_back(server, remote, caplog):
+    with caplog.at_level("INFO", "lora_cache"):
+        for target, request_id in ((server.engine, "order 1"), (remote, "order 2"), (remote, "")):
+            answer = target.generate("Hi", sampling=exactly(1), request_id=request_id)
+            assert answer.request_id == request_id or (not request_id and len(answer.request_id) == 32)
+            wait_until(lambda answer=answer: answer.request_id in str([*map(vars, caplog.records)]), seconds=5)
+            pieces = target.stream("Hi", n=2, sampling=exactly(2), request_id="both")
+            assert {piece.request_id for piece in pieces} == {"both"}
+    for options in ({"lora_task_id": 404}, {"lora_task_id": 404, "n": 2}, {"sampling": ENDLESS, "timeout": 0.05}):
+        with pytest.raises(LoraCacheError) as refusal:
+            remote.generate("Hi", request_id="failed", **options)
+        assert refusal.value.request_id == "failed"
+    with pytest.raises(NotFoundError) as refusal:
+        remote.get_adapter(404)
+    assert len(refusal.value.request_id) == 32
+
+
+def test_what_an_earlier_release_would_pass_over_is_an_error(server, remote, adapter_folders, monkeypatch):
+    def decode_without_the_new_fields(decode, encoded):
+        request = decode(encoded)
+        for field in {"adapter_name", "n"} & set(request.DESCRIPTOR.fields_by_name):
+            request.ClearField(field)
+        return request
+
+    remote.upload_adapter(adapter_folders[0], lora_task_id=0)
+    remote.upload_adapter(adapter_folders[1], name="pirate")
+    monkeypatch.setattr(intake, "_decode", decode_without_the_new_fields)
+    for call in (
+        lambda: remote.generate("Hi", lora_task_id="pirate", sampling=exactly(1)),
+        lambda: list(remote.stream("Hi", lora_task_id="pirate", sampling=exactly(1))),
+        lambda: remote.generate("Hi", n=2, sampling=exactly(1)),
+        lambda: remote.delete_adapter("pirate"),
+    ):
+        with pytest.raises(InvalidArgumentError, match="earlier release"):
+            call()
+    assert len(remote.list_adapters()) == 2
+
+
+def test_grpc_refuses_two_adapters_and_several_answers_in_one_message(server):
+    for fields, cause in (({"n": 2}, "GenerateStream"), ({"lora_task_id": 0, "adapter_name": "a"}, "not both")):
+        with pytest.raises(grpc.RpcError, match=cause):
+            server.stub.Generate(pb.GenerateRequest(prompt="Hi", **fields))
+
+
 BAD_CALLS = [
     lambda target: target.generate(None),
     lambda target: target.generate(b"bytes"),
@@ -110,6 +216,14 @@ BAD_CALLS = [
     lambda target: target.generate("a", lora_task_id=-1),
     lambda target: target.generate("a", lora_task_id="7"),
     lambda target: target.generate("a", lora_task_id=True),
+    lambda target: target.generate("a", lora_task_id=""),
+    lambda target: target.generate("a", lora_task_id="\ud800"),
+    lambda target: target.generate("a", n=0),
+    lambda target: target.generate("a", n=257),
+    lambda target: target.generate("a", n=True),
+    lambda target: target.generate("a", n=2, sampling={}),
+    lambda target: target.generate("a", request_id="two\nlines"),
+    lambda target: target.generate("a", request_id="x" * 257),
     lambda target: target.generate("a", cache_salt=7),
     lambda target: target.generate("a", sampling=Sampling(max_tokens=-1)),
     lambda target: target.generate("a", sampling=Sampling(top_p=2)),

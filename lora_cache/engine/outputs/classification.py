@@ -66,4 +66,5 @@ def classification_of(label_logits: list[float], ended: Completion) -> Classific
         probabilities=np.exp(logits - total).tolist(),
         usage=ended.usage,
         adapter_digest=ended.adapter_digest,
+        request_id=ended.request_id,
     )

@@ -13,13 +13,13 @@ from lora_cache.engine import handle_of
 from lora_cache.messages import Completion
 from server.context import ServerContext
 from server.http.large_replies import send_json, to_json_in_steps
-from server.http.names import find_task_id, is_base_model
 from server.http.openai.choices import Choice
 from server.http.openai.requests import GenerationRequest
 from server.http.openai.spelling import Spelling
 from server.http.replies import BadRequestError, error_ending, to_json
 from server.http.streams import STREAM_HEADERS
 from server.limits import SMALL_BODY_BYTES, release_body
+from server.names import find_task_id, is_base_model
 
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from lora_cache.messages import Prompt, Sampling
-from lora_cache.validation import MAX_TOP_LOGPROBS
+from lora_cache.validation import MAX_CHOICES, MAX_TOP_LOGPROBS
 from server.caller import REQUEST_ID
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import (
@@ -21,7 +21,6 @@ from server.http.parameters import (
 )
 from server.http.replies import BadRequestError
 
-MAX_CHOICES = 256  # The limit is on `n` times the number of prompts.
 _MAX_TOKENS = 2**32 - 1
 
 TokenCount = Annotated[Integer, between(0, _MAX_TOKENS)]

@@ -12,12 +12,12 @@ from lora_cache.messages import Adapter
 from lora_cache.wire import MAX_PAGE_SIZE
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
-from server.http.names import find_adapter, model_name_of
 from server.http.openai.answers import Answer
 from server.http.openai.choices import ChatChoice, Choice, CompletionChoice
 from server.http.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from server.http.openai.spelling import Spelling
 from server.http.replies import json_reply
+from server.names import find_adapter, model_name_of
 
 _SPELLINGS = 16  # The spellings of this many adapters' tokenizers are remembered.
 

@@ -74,6 +74,7 @@ class Walker:
         return [each if isinstance(each, Exception) else each.as_numpy("text_output") for each in answers]
 
 
+NAMED = ({"adapter_name": NAME}, {"adapter_name": "gone"})
 # A visit to each route and call. The walk makes them in this order twice, so first with no adapter of its own.
 VISITS = {
     "POST /v1/completions": lambda w: [
@@ -97,13 +98,18 @@ VISITS = {
     "Generate": lambda w: w.rpc("Generate", pb.GenerateRequest(**REQUEST)),
     "GenerateStream": lambda w: w.rpc("GenerateStream", pb.GenerateRequest(**REQUEST)),
     "POST /classify": lambda w: w.post("/classify", model=NAME, input=PROMPT),
-    "Classify": lambda w: w.rpc("Classify", pb.ClassifyRequest(lora_task_id=ID, prompt=PROMPT)),
+    "Classify": lambda w: [
+        w.rpc("Classify", pb.ClassifyRequest(prompt=PROMPT, **adapter)) for adapter in ({"lora_task_id": ID}, *NAMED)
+    ],
     "ModelStreamInfer": lambda w: w.kserve_stream(text_inputs(lora_task_id=ID)),
     "GET /v1/models": lambda w: w.http("GET", "/v1/models"),
     "GET /v1/models/{name:path}": lambda w: w.http("GET", f"/v1/models/{NAME}"),
     "GET /v1/adapters": lambda w: w.http("GET", "/v1/adapters?limit=1"),
     "GET /v1/adapters/{name:path}": lambda w: [w.http("GET", f"/v1/adapters/{each}") for each in (NAME, ID, "gone")],
-    "GetAdapter": lambda w: [w.rpc("GetAdapter", pb.GetAdapterRequest(lora_task_id=each)) for each in (ID, 1, 9)],
+    "GetAdapter": lambda w: [
+        w.rpc("GetAdapter", pb.GetAdapterRequest(**adapter))
+        for adapter in (*({"lora_task_id": each} for each in (ID, 1, 9)), *NAMED)
+    ],
     "ListAdapters": lambda w: w.rpc("ListAdapters", pb.ListAdaptersRequest()),
     "PinAdapter": lambda w: w.rpc("PinAdapter", pb.PinAdapterRequest(lora_task_id=ID, tier=pb.TIER_HOST)),
     "GetAdapterHistory": lambda w: w.rpc("GetAdapterHistory", pb.GetAdapterHistoryRequest(lora_task_id=ID)),

@@ -176,6 +176,17 @@ def test_openai_and_the_command_line(ray, client):
     assert web.delete("/v1/adapters/a%2Fb c").json()["deleted"]
 
 
+def test_a_name_several_answers_and_a_request_id(client):
+    client.upload_adapter(FIRST, lora_task_id=7, name="first")
+    sampling = Sampling(max_tokens=3, ignore_eos=True)
+    answers = client.generate(GIVEN.prompt, lora_task_id="first", sampling=sampling, n=2)
+    assert [answer.token_ids for answer in answers] == [GIVEN.adapters[str(FIRST)][0]] * 2
+    client.delete_adapter("first")
+    with pytest.raises(NotFoundError, match="first") as refusal:
+        client.generate(GIVEN.prompt, lora_task_id="first", request_id="mine")
+    assert refusal.value.request_id == "mine"
+
+
 def test_triton_inference_servers_routes(ray, client):
     client.upload_adapter(FIRST, lora_task_id=7)
     web, path = web_client(ray, API_KEY), "/v2/models/tensorrt_llm/generate"

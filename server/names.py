@@ -1,4 +1,4 @@
-"""Translates between adapters and the names that HTTP clients give as `model`."""
+"""Translates between adapters and the names that clients give them, such as HTTP's `model`."""
 
 import asyncio
 from typing import TYPE_CHECKING
