@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from lora_cache import errors
 from lora_cache.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
@@ -75,4 +76,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+        try:
+            return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+        except ModuleNotFoundError as error:
+            if name == "Engine":
+                error.msg = errors.missing_dependency(error)
+            raise

@@ -68,6 +68,13 @@ class RequestCancelledError(LoraCacheError):
     status = "CANCELLED"
 
 
+def missing_dependency(error: ModuleNotFoundError) -> str:
+    """Explains a failed import of what the engine or the server needs."""
+    return (
+        f"{error}: this needs the whole of lora-cache (pip install .), of which lora-cache-client has only the clients"
+    )
+
+
 def told_to_tenant(error: LoraCacheError) -> LoraCacheError:
     """Returns the error as a tenant may see it. The figures of a full server are about the other tenants too."""
     if isinstance(error, ResourceExhaustedError) and not isinstance(error, TenantLimitError):

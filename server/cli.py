@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lora_cache.errors import LoraCacheError
+from lora_cache.errors import LoraCacheError, missing_dependency
 from server.commands import adapters, bench, check, classify, demo, generate, plan, serve, stats, usage
 from server.terminal import print_error
 
@@ -23,7 +23,8 @@ adapters_app = typer.Typer(help="Upload, list, change and check adapters.", rich
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print("lora-cache", importlib.metadata.version("lora-cache"))
+        installed = (importlib.metadata.distributions(name=name) for name in ("lora-cache", "lora-cache-client"))
+        print("lora-cache", next(each.version for found in installed for each in found))
         raise typer.Exit
 
 
@@ -70,6 +71,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except (LoraCacheError, OSError) as error:
         print_error(str(error))
+        return 1
+    except ModuleNotFoundError as error:
+        print_error(missing_dependency(error))
         return 1
 
 

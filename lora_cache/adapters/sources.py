@@ -52,6 +52,10 @@ def open_source(source: AdapterSource) -> AbstractContextManager[AdapterFiles]:
     if isinstance(source, str | os.PathLike):
         try:
             return _open_path(_locate(source))
+        except ModuleNotFoundError as error:  # An install for clients alone has no torch, numpy or hub client.
+            raise InvalidArgumentError(
+                f"reading {quoted(os.fspath(source))} needs another package: pip install {error.name}"
+            ) from None
         except OSError as error:
             raise InvalidArgumentError(
                 f"cannot read {quoted(str(error.filename or source))}: {error.strerror}"

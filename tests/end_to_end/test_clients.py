@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import socket
 from dataclasses import replace
+from functools import partial
 
 import grpc
 import numpy as np
@@ -125,10 +126,10 @@ def test_a_name_will_do_wherever_an_id_does(server, remote, adapter_folders):
         for call in (
             target.delete_adapter,
             target.rollback_adapter,
-            lambda name: target.generate("Hi", lora_task_id=name),
+            partial(target.generate, "Hi"),
         ):
             with pytest.raises(NotFoundError, match="other"):
-                call("other")
+                call(lora_task_id="other")
         assert [adapter.lora_task_id for adapter in target.list_adapters()] == [0]
 
 

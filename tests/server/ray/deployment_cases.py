@@ -178,7 +178,7 @@ def test_openai_and_the_command_line(ray, client):
 
 def test_a_name_several_answers_and_a_request_id(client):
     client.upload_adapter(FIRST, lora_task_id=7, name="first")
-    sampling = Sampling(max_tokens=3, ignore_eos=True)
+    sampling = exactly(3)
     answers = client.generate(GIVEN.prompt, lora_task_id="first", sampling=sampling, n=2)
     assert [answer.token_ids for answer in answers] == [GIVEN.adapters[str(FIRST)][0]] * 2
     client.delete_adapter("first")
