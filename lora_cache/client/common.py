@@ -65,8 +65,8 @@ class Target:
             yield
         except grpc.RpcError as error:
             translated = self._translate(error.code(), error.details() or "")
-            returned = (value for name, value in error.trailing_metadata() or () if name == REQUEST_ID_HEADER)
-            translated.request_id = str(next(returned, request_id))
+            metadata: Any = error.trailing_metadata() or ()
+            translated.request_id = next((value for name, value in metadata if name == REQUEST_ID_HEADER), request_id)
             raise translated from None
 
     def _translate(self, code: grpc.StatusCode, details: str) -> LoraCacheError:
