@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lora_cache.client.asynchronous import AsyncClient
     from lora_cache.client.blocking import Client
     from lora_cache.engine.engine import Engine
+    from lora_cache.store.carry_over import carry_over_adapters
 
 __all__ = [
     "Adapter",
@@ -66,10 +67,16 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "Version",
+    "carry_over_adapters",
 ]
 
 # These are imported on first use, so that a client never imports torch and an engine never imports gRPC.
-_LAZY_MODULES = {"AsyncClient": "client.asynchronous", "Client": "client.blocking", "Engine": "engine.engine"}
+_LAZY_MODULES = {
+    "AsyncClient": "client.asynchronous",
+    "Client": "client.blocking",
+    "Engine": "engine.engine",
+    "carry_over_adapters": "store.carry_over",
+}
 
 if not TYPE_CHECKING:
 

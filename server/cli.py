@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from lora_cache.errors import LoraCacheError, missing_dependency
-from server.commands import adapters, bench, check, classify, demo, generate, plan, serve, stats, usage
+from server.commands import adapters, bench, carry_over, check, classify, demo, generate, plan, serve, stats, usage
 from server.terminal import print_error
 
 app = typer.Typer(
@@ -53,6 +53,7 @@ adapters_app.command()(adapters.rename)
 adapters_app.command()(adapters.pin)
 adapters_app.command()(adapters.unpin)
 adapters_app.command()(check.check)
+adapters_app.command("carry-over")(carry_over.carry_over)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -84,6 +84,10 @@ class Layout:
     max_rank: int  # This is also the index of the piece that holds the vectors.
     saved: SavedLayout | None = None
 
+    @property
+    def has_gains(self) -> bool:
+        return bool((self.modules[:, GAIN_OFFSET] != ABSENT).any())
+
 
 def lay_out(spec: ModelSpec, shapes: Mapping[str, LoraShape], saved: SavedLayout | None = None) -> Layout:
     """Returns the layout of an adapter. `shapes` is keyed by module path."""

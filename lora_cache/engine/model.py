@@ -61,6 +61,11 @@ class ServedModel(ScheduledModel):
         parts += ["a8"] * (spec.activations == "int8")
         self.system_fingerprint = "-".join(filter(None, parts))
 
+    def digest_key(self, has_dora: bool) -> str:
+        """Names what an adapter's digest depends on. DoRA's gains are computed from the rounded weights."""
+        quantize = self.checkpoint.quantize
+        return f"{self.stats.dtype}-{quantize}" if has_dora and quantize else self.stats.dtype
+
     def tokenizer_for(self, adapter: AdapterDescription | None) -> Tokenizer:
         return self.tokenizer.for_adapter(adapter.text) if adapter and adapter.text else self.tokenizer
 

@@ -32,7 +32,7 @@ class Record:
     max_rank: int
     target_modules: list[str]
     warnings: list[str]
-    digests: dict[str, str]  # by serving dtype
+    digests: dict[str, str]  # by serving dtype; see also `has_dora`
     device_values: dict[str, int] = field(default_factory=dict)  # by the number of devices
     owner: str = ""  # the tenant's name, or empty for the operator
     # A request is checked and tokenised before its adapter's files are read, which needs these four.
@@ -40,6 +40,7 @@ class Record:
     vocab_size: int | None = None
     labels: int = 0
     invocation_tokens: list[int] = field(default_factory=list)
+    has_dora: bool = True  # A DoRA's digest depends on --quantize. Version 1 did not say, so it may be one.
     uploaded_at: float | None = None  # in seconds since 1970; version 1 did not record it
     history: list[dict[str, Any]] = field(default_factory=list)  # its kept versions, the last to have served first
 

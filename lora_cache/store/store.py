@@ -115,7 +115,10 @@ class Store:
 
     def roll_back(self, version: Record, history: list[dict[str, Any]]) -> None:
         """Makes a kept version its id's current one. No file of weights is written."""
-        record = replace(self.records[version.key], **version.version_fields, history=history)
+        self.rewrite(replace(self.records[version.key], **version.version_fields, history=history))
+
+    def rewrite(self, record: Record) -> None:
+        """Replaces a record with one that names only folders which the store already has."""
         with explain_write_errors():
             self._commit(record, contextlib.ExitStack())
 

@@ -37,7 +37,9 @@ class StoreSync:
         others = Counter(record.model for record in store.records.values() if not self._model_of(record))
         logger.info("Adapter store: %s, with %d adapters to serve", store.path, len(store.records) - others.total())
         for other, count in others.items():
-            logger.warning("%d stored adapters belong to another base model, %r: kept, but not served", count, other)
+            advice = ". If this is a quantised copy of it, run `lora-cache adapters carry-over`"
+            message = "%d stored adapters belong to another base model, %r: kept, but not served%s"
+            logger.warning(message, count, other, advice * any(each.memory.spec.weight_format for each in self._models))
         self.update({*store.records, *store.damaged, *store.deleted_ids}, now)
 
     def update(self, changed_ids: Iterable[int], now: float) -> None:
@@ -113,7 +115,7 @@ class StoreSync:
         """Makes a version from its record alone, with the right size and a placeholder for its layout."""
         values = self._values(model, record) if record else 0
         description = AdapterDescription(
-            digest=record.digests.get(model.stats.dtype, "") if record else "",
+            digest=record.digests.get(model.digest_key(record.has_dora), "") if record else "",
             layout=Layout(_NO_MODULES, _NO_SCALES, (values,), record.max_rank if record else 0),
             piece_bytes=(values * model.dtype.itemsize,),
             target_modules=tuple(record.target_modules if record else ()),

@@ -3,10 +3,15 @@
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from lora_cache.memory_plan import describe, plan_memory
 from lora_cache.models.checkpoint import Checkpoint
+from lora_cache.models.formats import read_config
+from lora_cache.settings import Settings
 from tests.support.parity import assert_equal_to_peft, small_engine
+from tests.support.quantised import bitsandbytes, make_quantised
 from tests.support.tiny import make_model, make_peft_model
 
 EVERYWHERE = r".*(proj|c_attn|c_fc|embed_tokens|wte|lm_head)"
@@ -29,3 +34,33 @@ def test_adapters_see_the_rounded_weights(tmp_path, family, quantize):
     dora.save_pretrained(adapter, save_embedding_layers=False)
     with small_engine(model, quantize=quantize) as engine:
         assert_equal_to_peft(engine, rounded_copy(model, quantize, tmp_path / "rounded"), [adapter])
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32")])
+def test_nf4_is_the_base_that_bitsandbytes_trains_on(tmp_path, family, dtype):
+    model = make_model(tmp_path / "model", family, dtype=dtype)
+    saved = make_quantised(tmp_path, model, bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4").folder
+    ours, theirs = Checkpoint(model, "nf4"), Checkpoint(saved)
+    assert ours.spec.targets == theirs.spec.targets
+    with ours.reader(torch.float32) as read_ours, theirs.reader(torch.float32) as read_theirs:
+        for module in ours.spec.targets[1:-1]:
+            rounded, published = read_ours.packed(module), read_theirs.packed(module)
+            assert rounded.codes.equal(published.codes)
+            assert rounded.scales.equal(published.scales)
+
+
+@pytest.mark.parametrize(
+    ("flags", "logged"),
+    [
+        ({}, None),
+        ({"quantize": "int4"}, "int4 with int8"),
+        ({"quantize": "int8"}, "int8 with int8"),
+        ({"quantize": "nf4"}, "nf4 with exact"),
+        ({"quantize": "int8", "activations": "exact"}, "int8 with exact"),
+        ({"quantize": "int4", "kernels": "reference"}, "int4 with exact"),
+    ],
+)
+def test_the_start_up_log_names_the_arithmetic(flags, logged):
+    spec, _ = read_config({"model_type": "llama", "num_hidden_layers": 1})
+    (line,) = (each for each in describe(plan_memory({"": spec}, Settings(device="cpu", **flags))) if "Weights" in each)
+    assert line.endswith(f"in {logged} activations") if logged else "activations" not in line

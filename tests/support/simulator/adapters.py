@@ -64,11 +64,14 @@ class Model(ScheduledModel):
     dtype = SimpleNamespace(itemsize=1)
     stats = SimpleNamespace(dtype="cells")
     system_fingerprint = ""
-    memory = SimpleNamespace(spec=SimpleNamespace(devices=1))
+    memory = SimpleNamespace(spec=SimpleNamespace(weight_format=None, devices=1))
 
     def __init__(self, rig, index, block_bytes):
         super().__init__(index, f"model {index}", block_bytes, rig.limits)
         self.fingerprint, self._rig = str(index), rig
+
+    def digest_key(self, has_dora):
+        return self.stats.dtype
 
     def values_by_devices(self, layout):
         return {1: sum(layout.piece_values)}
