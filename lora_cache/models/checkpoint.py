@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from torch import Tensor
 
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.machine import usable_cores
 from lora_cache.models import hub
 from lora_cache.models.families import name_in_spec
 from lora_cache.models.formats import read_config, rounding_for, with_rounding
@@ -105,13 +106,10 @@ class WeightReader:
         return stored.codes().packed(module.packing, rows, inputs)
 
     def _find(self, name: str) -> StoredTensor:
-        path = name.removesuffix(".weight")
-        signs = (f"{path}.{key}" for key in _SIGNS_OF_QUANTISATION if path != name)
-        if not isinstance(self.tensors.get(name), QuantisedTensor) and (
-            sign := next(filter(self.tensors.get, signs), "")
-        ):
+        signs = [sign for key in _SIGNS_OF_QUANTISATION if (sign := name.removesuffix("weight") + key) in self.tensors]
+        if signs and not isinstance(self.tensors.get(name), QuantisedTensor):
             raise InvalidArgumentError(
-                f"{self.model} has the quantised weights {sign}, which quantization_config in its config.json "
+                f"{self.model} has the quantised weights {signs[0]}, which quantization_config in its config.json "
                 "does not describe: copy that field from the model as it was published"
             )
         if name not in self.tensors:
@@ -127,10 +125,10 @@ class Checkpoint:
         self.folder = _locate(self.name, USUAL_FILES, OTHER_FILES)
         self._from_hub = _local_folder(self.name) is None
         config = read_object(self.folder / CONFIG)
-        self._rounding = rounding_for(quantize)
-        self.quantize = self._rounding and self._rounding.name
+        rounding = rounding_for(quantize)
+        self.quantize = rounding.name if rounding else None
         spec, self._saved_format = read_config(config)
-        self.spec = with_rounding(spec, self._rounding, self.name)
+        self.spec = with_rounding(spec, rounding, self.name)
         generation = self.folder / GENERATION_CONFIG
         generation_config = read_object(generation) if generation.exists() else {}
         self.eos_token_ids = eos_token_ids(generation_config, GENERATION_CONFIG) or eos_token_ids(config, CONFIG)
@@ -148,7 +146,8 @@ class Checkpoint:
             if spec.shard is None or spec.shard.rank == 0:
                 self._check_tie(tensors)
             task = bar.add_task("", total=spec.weight_values)
-            yield WeightReader(self.name, spec, dtype, self.as_served(tensors), partial(bar.advance, task))
+            served = self.as_served(tensors, threads=max(1, usable_cores() // spec.devices))
+            yield WeightReader(self.name, spec, dtype, served, partial(bar.advance, task))
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, StoredTensor]]:
@@ -171,9 +170,10 @@ class Checkpoint:
                 tensors = {embedding: shared, head: shared} | tensors
             yield tensors
 
-    def as_served(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def as_served(self, tensors: dict[str, StoredTensor], threads: int = 1) -> dict[str, StoredTensor]:
         """Takes the result of `tensors`, and gives each matrix the values that --quantize rounds it to."""
-        return tensors | dict(quantised_tensors(self.spec, self._rounding, tensors)) if self._rounding else tensors
+        rounding = rounding_for(self.quantize, threads)
+        return tensors | dict(quantised_tensors(self.spec, rounding, tensors)) if rounding else tensors
 
     def _check_tie(self, tensors: dict[str, StoredTensor]) -> None:
         embedding, head = (tensors.get(f"{module.path}.weight") for module in (self.spec.embedding, self.spec.head))

@@ -16,7 +16,7 @@ from lora_cache.models.formats.rounding import Int4, Int8, Nf4
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.spec import ModelSpec, Packing
 
-ROUNDINGS: dict[str, WeightFormat] = {each.name: each for each in (Int8(), Int4(), Nf4())}
+ROUNDINGS: dict[str, Callable[[int], WeightFormat]] = {each.name: each for each in (Int8, Int4, Nf4)}
 # The keys are the values of `quant_method`.
 PUBLISHED: dict[str, Callable[[Fields], WeightFormat]] = {
     "bitsandbytes": bitsandbytes.from_config,
@@ -41,13 +41,13 @@ def read_config(values: dict[str, Any]) -> tuple[ModelSpec, WeightFormat | None]
     return with_format(spec, weight_format), weight_format
 
 
-def rounding_for(quantize: str | None) -> WeightFormat | None:
+def rounding_for(quantize: str | None, threads: int = 1) -> WeightFormat | None:
     """Returns the format that the value of --quantize names."""
     if quantize is None:
         return None
     if (name := str(quantize).strip().lower()) not in ROUNDINGS:
         raise InvalidArgumentError(f"--quantize must be one of {', '.join(ROUNDINGS)}, not {quoted(quantize)}.")
-    return ROUNDINGS[name]
+    return ROUNDINGS[name](threads)
 
 
 def with_rounding(spec: ModelSpec, rounding: WeightFormat | None, model: str) -> ModelSpec:
@@ -82,4 +82,4 @@ def with_precision(
 
 
 def _is_integer(packing: Packing | None) -> bool:
-    return packing is not None and packing.table not in ("nf4", "fp4", "e4m3")
+    return packing is not None and packing.table in (None, "int4")

@@ -2,6 +2,10 @@
 
 import math
 from abc import abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,6 +14,9 @@ from numpy.typing import NDArray
 from lora_cache.models.formats.base import Codes, Matrix, Tensors, WeightFormat, stored
 from lora_cache.models.formats.packed import code_values
 from lora_cache.models.spec import GROUP_UNIT, Packing
+
+if TYPE_CHECKING:
+    from lora_cache.models.formats.scale_search import ScaleSearch
 
 Floats = NDArray[np.float32]
 # This many values are rounded at once, so that they stay in the processor's cache.
@@ -21,6 +28,9 @@ class Rounding(WeightFormat):
     """Rounds each group of consecutive values of the flattened matrix by itself."""
 
     marker = "weight"
+
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
 
     @abstractmethod
     def round(self, groups: Floats, packing: Packing) -> tuple[NDArray[np.uint8], Floats]:
@@ -37,7 +47,8 @@ class Rounding(WeightFormat):
         flattened = source.read(torch.float32).numpy().T.ravel() if matrix.transposed else None
         total, size = math.prod(shape), packing.group_size
         codes, scales = np.empty(total, np.uint8), np.empty(-(-total // size), np.float32)
-        for first in range(0, total, _BLOCK_VALUES):
+
+        def round_block(first: int) -> None:
             count = min(_BLOCK_VALUES, total - first)
             block = slice(first, first + count)
             values = source.part(first, count).read(torch.float32).numpy() if flattened is None else flattened[block]
@@ -45,34 +56,45 @@ class Rounding(WeightFormat):
             with np.errstate(all="ignore"):  # A scale that is not finite is refused later.
                 rounded, scales[first // size :][: len(groups)] = self.round(groups, packing)
             codes[block] = rounded.ravel()[:count]
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            list(pool.map(round_block, range(0, total, _BLOCK_VALUES)))
         return Codes.of_flattened(packing, codes.reshape(shape), scales)
 
 
 class Int8(Rounding):
     """Integers with a float16 scale for each 32, which makes 8.5 bits a weight."""
 
-    name, bits = "int8", 8
+    name = "int8"
 
     def packing(self, matrix: Matrix) -> Packing | None:
         if matrix.columns % GROUP_UNIT:
             return None
-        bits = self.bits if matrix.role == "layer" else 8
-        return Packing(bits=bits, columns=matrix.columns, group_size=GROUP_UNIT, scale_dtype="float16")
+        return Packing(bits=8, columns=matrix.columns, group_size=GROUP_UNIT, scale_dtype="float16")
 
     def round(self, groups: Floats, packing: Packing) -> tuple[NDArray[np.uint8], Floats]:
-        """The value of the largest magnitude takes the lowest code that is used, so a scale may be negative."""
-        middle = 1 << packing.bits - 1
-        lowest = max(-middle, -127)  # Integer kernels cannot negate -128.
-        largest = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
-        scales = (largest / lowest).astype(np.float16).astype(np.float32)
-        levels = np.rint(groups / np.where(scales, scales, np.inf)).clip(lowest, middle - 1)
-        return (levels + middle).astype(np.uint8), scales[:, 0]
+        return _search(replace(packing, columns=GROUP_UNIT)).round(groups)
 
 
 class Int4(Int8):
-    """As int8, with 4.5 bits a weight. The embedding and the head, which suffer most, keep 8.5."""
+    """Sixteen integers, closest together near zero, at 4.5 bits a weight. The embedding and the head keep 8.5."""
 
-    name, bits = "int4", 4
+    name = "int4"
+
+    def packing(self, matrix: Matrix) -> Packing | None:
+        packing = super().packing(matrix)
+        return replace(packing, bits=4, table="int4") if packing and matrix.role == "layer" else packing
+
+
+@cache
+def _search(packing: Packing) -> "ScaleSearch":
+    """A group's peak goes near either end of the levels, so its scale may be negative."""
+    from lora_cache.models.formats.scale_search import ScaleSearch  # It imports Numba.
+
+    if packing.bits == 8:
+        return ScaleSearch(code_values(packing), np.linspace(-128, -113, 16, dtype=np.float32))
+    near_ends = np.linspace(-35, -26, 10, dtype=np.float32), np.linspace(25, 32, 6, dtype=np.float32)
+    return ScaleSearch(code_values(packing), np.concatenate(near_ends))
 
 
 class Nf4(Rounding):
