@@ -210,6 +210,7 @@ class Adapter:
     pinned_in: Tier | None
     active_requests: int
     warnings: tuple[str, ...]
+    from_source: bool = False  # Until such an adapter is first fetched, only its id and its name are known.
 
 
 @dataclass(frozen=True, kw_only=True)

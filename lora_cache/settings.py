@@ -6,6 +6,9 @@ from dataclasses import dataclass
 # A size is a number of bytes, or text such as "100MiB", "10000tokens" or "45%".
 Size = int | str
 
+# These are for --adapter-source-refresh and --adapter-source-timeout.
+DEFAULT_REFRESH_SECONDS, DEFAULT_TIMEOUT_SECONDS, MAX_SOURCE_SECONDS = 10, 60, 86_400
+
 MAX_SPECULATE = 32
 
 

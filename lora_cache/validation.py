@@ -13,6 +13,7 @@ from lora_cache.messages import Sampling
 REQUEST_ID_HEADER = "x-request-id"
 MAX_CHOICES = 256  # the most answers that one call may ask for
 MAX_REQUEST_ID_CHARACTERS = 256
+MAX_NAME_LENGTH = 256
 MAX_SALT_CHARACTERS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARACTERS = 1024
@@ -45,7 +46,7 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
     if not isinstance(sampling, Sampling):
         raise InvalidArgumentError(f"sampling must be a Sampling, not a {type(sampling).__name__}")
     numbers: dict[str, Any] = {
-        **{name: _check_real(name, getattr(sampling, name), *bounds) for name, bounds in _REAL_RANGES.items()},
+        **{name: check_real(name, getattr(sampling, name), *bounds) for name, bounds in _REAL_RANGES.items()},
         **{name: check_integer(name, getattr(sampling, name), limit) for name, limit in _INTEGER_LIMITS.items()},
         "seed": None if sampling.seed is None else check_integer("seed", sampling.seed),
     }
@@ -56,7 +57,7 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
         if (switch := getattr(sampling, name)) not in (True, False):
             raise InvalidArgumentError(f"{name} must be True or False, not {switch!r:.80}")
     if sampling.repetition_penalty:
-        _check_real("repetition_penalty, unless 0,", sampling.repetition_penalty, _LEAST_REPETITION_PENALTY, 100)
+        check_real("repetition_penalty, unless 0,", sampling.repetition_penalty, _LEAST_REPETITION_PENALTY, 100)
     if 0 < sampling.max_tokens < sampling.min_tokens:
         raise InvalidArgumentError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({sampling.max_tokens})")
     if sampling.prompt_only and (sampling.max_tokens or sampling.min_tokens):
@@ -65,7 +66,7 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
     stop_token_ids = check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     allowed = check_token_ids("allowed_token_ids", sampling.allowed_token_ids, vocab_size)
     biased_ids = check_token_ids("logit_bias", list(sampling.logit_bias), vocab_size)
-    biases = [_check_real("a logit_bias", bias, -100, 100) for bias in sampling.logit_bias.values()]
+    biases = [check_real("a logit_bias", bias, -100, 100) for bias in sampling.logit_bias.values()]
     for stop in sampling.stop:
         if not 0 < len(check_text("a stop string", stop)) <= MAX_STOP_STRING_CHARACTERS:
             raise InvalidArgumentError(
@@ -162,7 +163,7 @@ def check_text(name: str, text: object) -> str:
     return text
 
 
-def _check_real(name: str, value: object, low: float, high: float) -> float:
+def check_real(name: str, value: object, low: float, high: float) -> float:
     if not isinstance(value, Real) or not low <= (value if isinstance(value, int) else float(value)) <= high:
         raise InvalidArgumentError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.80}")
     return float(value)

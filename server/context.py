@@ -4,10 +4,10 @@ import asyncio
 import functools
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from lora_cache.engine import handle_of
 from lora_cache.errors import ResourceExhaustedError, UnavailableError
@@ -83,7 +83,9 @@ class ServerContext:
     def engine(self) -> "Engine":
         """The engine as the current call's tenant sees it. On a server with tenants, this raises outside a call."""
         tenant = current_tenant.get() if self.access.tenants else ""
-        return self.operators_engine.as_tenant(tenant, request_id=current_request_id.get())
+        engine = self.operators_engine.as_tenant(tenant, request_id=current_request_id.get())
+        handle_of(engine).waits_for_sources = False
+        return engine
 
     @property
     def operators_engine(self) -> "Engine":
@@ -127,6 +129,8 @@ class ServerContext:
     async def submit(self, submit: Callable[[], Started], request_bytes: int, task_id: int | None) -> Started:
         """Runs a function that calls `engine.submit`, in a thread if the request is large, or may have to wait."""
         engine = handle_of(self.engine)
+        if task_id is not None:
+            await answered(engine.look_up(task_id))
         if (lane := engine.template_lane(task_id)) is not None:
             submitting = await self.template_lanes.start(lane, submit)
         elif request_bytes <= _INLINE_REQUEST_BYTES and not engine.needs_store_lookup(task_id):
@@ -146,6 +150,19 @@ class ServerContext:
         """
         call = functools.partial(method, *arguments, **keywords)
         return await asyncio.get_running_loop().run_in_executor(self._adapter_thread, call)
+
+    async def call_on_adapter(self, method: Callable[..., T], adapter: int | str, /, *more: Any, **keywords: Any) -> T:
+        """Does as `run_adapter_call`, once the adapter sources have been asked about this task id or name."""
+        await answered(handle_of(self.engine).look_up(adapter))
+        return await self.run_adapter_call(method, adapter, *more, **keywords)
+
+    async def list_adapters(self, *, after: int | None, limit: int, name: str = "") -> tuple[list[Adapter], list[str]]:
+        """Returns a page of adapters. With the first come the reasons why a source's may be missing."""
+        engine, is_first = self.engine, after is None and not name
+        if name or is_first:
+            await answered(handle_of(engine).look_up(name) if name else handle_of(engine).list_sources())
+        page = await self.run_adapter_call(engine.list_adapters, after=after, limit=limit, name=name)
+        return page, [*handle_of(engine).listing_warnings()] if is_first else []
 
     async def run_codec(self, call: Callable[[], T]) -> T:
         """Runs a function that decodes a large request or encodes a large reply.
@@ -198,6 +215,12 @@ class ServerContext:
         finally:
             self.uploads -= 1
             self._uploads_by_tenant[tenant] -= 1
+
+
+async def answered(look_up: Future[None] | None) -> None:
+    """Waits for the adapter sources without holding a thread, so that a slow one holds up nobody else."""
+    if look_up:
+        await asyncio.wrap_future(look_up)
 
 
 def cancel_orphan(submitting: "asyncio.Future[Started]") -> None:

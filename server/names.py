@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from lora_cache.engine import handle_of
 from lora_cache.messages import Adapter
 from lora_cache.validation import check_integer, parse_task_id
-from server.context import ServerContext
+from server.context import ServerContext, answered
 
 if TYPE_CHECKING:
     from lora_cache import Engine
@@ -29,6 +29,7 @@ async def find_task_id(engine: "Engine", id_or_name: str, *, latest: bool = Fals
     Unless `latest` is set, a name that another replica has just moved may still give its old id.
     """
     task_id = parse_task_id(id_or_name)
+    await answered(handle_of(engine).look_up(id_or_name if task_id is None else task_id))
     if task_id is None and (latest or (task_id := handle_of(engine).known_task_id(id_or_name)) is None):
         # This asks the engine's thread, which alone can say when and why a missing adapter left.
         return await asyncio.to_thread(handle_of(engine).task_id_of, id_or_name[:_LONGER_THAN_ANY_NAME])

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 STALL_SECONDS = 60.0  # Each MiB must arrive within this time, so that a trickle cannot hold an upload's place for ever.
 _WRITE_BYTES = MIB  # Smaller chunks are gathered, because each write is a trip to another thread.
-_WIDEST_VALUE_BYTES = 8
-_LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000
 _OPEN_FILES = "/proc/self/fd"  # A file that has no name can still be opened through this folder.
 
 
@@ -85,10 +83,8 @@ def _admit(engine: "Engine", header: UploadHeader) -> IO[bytes]:
         PeftConfig(config)
     if header.weights_bytes == 0:
         raise InvalidArgumentError("the weights file is empty: the upload's header says that weights_bytes is 0")
-    # A file can be larger than its adapter: its values may be wider, and PEFT may add copies of the embeddings.
     memory = handle_of(engine).memory
-    values = (memory.host_cache_bytes + 2 * model.memory.weight_bytes) * memory.tensor_parallel // model.dtype.itemsize
-    if header.weights_bytes > values * _WIDEST_VALUE_BYTES + _LARGEST_SAFETENSORS_HEADER_BYTES:
+    if header.weights_bytes > model.max_weights_file_bytes:
         raise InvalidArgumentError(
             f"a weights file of {format_exact(header.weights_bytes)} can never fit: "
             f"the host tier holds {format_exact(memory.host_cache_bytes)} (--host-cache)"

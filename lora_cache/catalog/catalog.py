@@ -12,7 +12,7 @@ from lora_cache.catalog.names import AdapterSlot, Names, check_name
 from lora_cache.catalog.pins import Pins
 from lora_cache.catalog.residency import Residency
 from lora_cache.catalog.version import AdapterVersion
-from lora_cache.errors import InvalidArgumentError, LoraCacheError, TenantLimitError
+from lora_cache.errors import InvalidArgumentError, LoraCacheError, ResourceExhaustedError, TenantLimitError
 from lora_cache.messages import Adapter, Tier
 from lora_cache.owners import OPERATOR, Owner, adapter_key
 from lora_cache.step.plan import ScheduledModel
@@ -39,6 +39,7 @@ class Catalog:
         self.residency = Residency(pool)
         self.pins = Pins(pool, self.residency, max(model.block_bytes for model in models))
         self.host_upload: HostUpload | None = None
+        self.has_store = False
         self._pool = pool
 
     # Looking up.
@@ -93,15 +94,24 @@ class Catalog:
             raise InvalidArgumentError(f"{name!r} names the base model, which would answer instead: choose another")
 
     def check_quota(self, owner: Owner, size_bytes: int, replaced: AdapterVersion | None) -> None:
-        """Refuses an upload that takes its owner past its quota. One that is past it already may still shrink."""
-        held_bytes, growth = (
-            self.names.bytes_by_owner[owner.name],
-            size_bytes - (replaced.size_bytes if replaced else 0),
-        )
+        """Refuses an upload that takes its owner past its quota. One that is past it already may still shrink.
+
+        An adapter from a source counts only while it is pinned, so it is its pin that is checked.
+        """
+        pinned = [each for each in self.pins.from_sources() if each.owner == owner.name]
+        held_bytes = self.names.bytes_by_owner[owner.name] + sum(each.size_bytes for each in pinned)
+        growth = size_bytes - (replaced.size_bytes if replaced and (replaced in pinned or not replaced.origin) else 0)
         if owner.max_adapter_bytes is not None and growth > 0 and held_bytes + growth > owner.max_adapter_bytes:
             raise TenantLimitError(
                 f"the adapter takes {size_bytes} bytes, and the tenant {owner.name!r} holds {held_bytes} of the "
                 f"{owner.max_adapter_bytes} that it may (max_adapter_bytes): delete one of its adapters first"
+            )
+
+    def check_changeable(self, lora_task_id: int, now: float) -> None:
+        if origin := self.names.slot(lora_task_id, now).version.origin:
+            raise InvalidArgumentError(
+                f"the adapter {origin.name!r} comes from an adapter source, which the server only reads: "
+                "change its folder there, or upload another in its place"
             )
 
     def install(self, version: AdapterVersion, name: str, earlier: Sequence[AdapterVersion] = ()) -> None:
@@ -110,6 +120,8 @@ class Catalog:
         If the id is pinned, `pins.begin_replace` comes first.
         """
         before = self.names.versions(version.lora_task_id)
+        if before and before[0].origin and not version.origin:  # No store knows of this pin, so it is not passed on.
+            self.pins.unpin(version.lora_task_id)
         self.pins.finish_replace(version)
         self.names.put(version, name, earlier)
         for old in before[:1]:
@@ -160,7 +172,7 @@ class Catalog:
     ) -> HostUpload:
         """Reserves host bytes for an upload, evicting what it must, or else raises and changes nothing."""
         lora_task_id = self.id_for_upload(description, model, lora_task_id, name, owner)
-        old, version = self.names.version(lora_task_id), AdapterVersion(lora_task_id, description, model)
+        old, version = self.names.uploaded(lora_task_id), AdapterVersion(lora_task_id, description, model)
         same_weights = old is not None and old.description.digest == description.digest
         self.names.check_upload(version, name, same_weights=same_weights, replace=replace)
         if old and same_weights:
@@ -184,7 +196,7 @@ class Catalog:
         """Undoes `begin_upload`. The id keeps its old version, unless the upload has overwritten that."""
         lora_task_id = upload.version.lora_task_id
         self.pins.abort_replace(lora_task_id)
-        if (old := self.names.version(lora_task_id)) and not old.on_host:
+        if (old := self.names.uploaded(lora_task_id)) and not old.on_host:
             self.delete(lora_task_id, upload.began_at, "lost", "a replace reused its bytes and then failed")
         self._end_upload(upload)
 
@@ -213,14 +225,25 @@ class Catalog:
 
     def check_readable(self, version: AdapterVersion) -> None:
         """Raises if no amount of waiting would bring the version into the host tier."""
-        if version.record is None:
+        if not (version.record or version.origin):
             raise LoraCacheError(version.read_error)
         self.residency.check_size(version.size_bytes, version.model)
         self.pins.check_fits_beside(version)
+        if version.origin and not self.has_store:
+            pinned_bytes = sum(each.size_bytes for each in self.pins.from_sources() if each is not version)
+            held_bytes, capacity_bytes = self.names.bytes_by_owner.total(), self._pool.host.ledger.capacity_bytes
+            if version.size_bytes + held_bytes + pinned_bytes > capacity_bytes:
+                raise ResourceExhaustedError(
+                    f"the adapter takes {version.size_bytes} bytes, but uploads, which would be lost, and pins hold "
+                    f"{held_bytes + pinned_bytes} of the host tier's {capacity_bytes}. Raise --host-cache, or set "
+                    "--adapter-store"
+                )
 
     def begin_read(self, version: AdapterVersion, now: float) -> None:
         """Reserves host bytes for a read, evicting what it must, or else raises and changes nothing."""
         self.residency.check_room(version.size_bytes)
+        if version.origin:
+            self.residency.check_room_beside_uploads(version)
         self.residency.allocate(version)
         version.reading = True
         self.note_evictions(f"reading adapter {version.lora_task_id} needed {version.size_bytes} bytes", now)
@@ -257,14 +280,14 @@ class Catalog:
             assert isinstance(version, AdapterVersion)
             told = reason if version.owner in ("", cause) else "other work needed the room"
             self.departures.list_eviction(version.lora_task_id, Tier.HOST if from_host else Tier.DEVICE, now, told)
-            if from_host and not version.stored:
+            if from_host and not version.outlasts_eviction:
                 self.delete(version.lora_task_id, now, "evicted from the host tier", told)
 
     def describe(self, slot: AdapterSlot) -> Adapter:
         version, description, pin = slot.version, slot.version.description, self.pins.of(slot.version)
         return Adapter(
             lora_task_id=version.lora_task_id,
-            name=slot.name,
+            name=slot.shown_name,
             model=version.model.name,
             digest=description.digest,
             size_bytes=version.size_bytes,
@@ -274,4 +297,5 @@ class Catalog:
             pinned_in=pin.tier if pin else None,
             active_requests=version.requests,
             warnings=description.warnings + (version.read_error,) * bool(version.read_error),
+            from_source=version.origin is not None,
         )

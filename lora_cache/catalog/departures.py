@@ -21,6 +21,7 @@ class _Departure(NamedTuple):
 
 class Departures:
     def __init__(self) -> None:
+        self.advice = "upload it first"  # for an adapter that was never here
         self._by_id_or_name: dict[int | OwnedName, _Departure] = {}
         self._oldest_first: defaultdict[str, OrderedDict[int | OwnedName, None]] = defaultdict(OrderedDict)
         self._evictions: defaultdict[str, deque[tuple[int, Tier, float, str]]] = defaultdict(
@@ -49,7 +50,7 @@ class Departures:
         subject = f"named {id_or_name[1]!r}" if isinstance(id_or_name, tuple) else f"with task id {id_or_name}"
         gone = self._by_id_or_name.get(id_or_name)
         if gone is None:
-            return NotFoundError(f"there is no adapter {subject}: upload it first")
+            return NotFoundError(f"there is no adapter {subject}: {self.advice}")
         why = f": {gone.why}. Upload it again" if gone.why else ""
         return NotFoundError(f"the adapter {subject} was {gone.how} {now - gone.at:.1f} s ago{why}")
 

@@ -11,7 +11,7 @@ from lora_cache.catalog.departures import Departures, OwnedName
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.owners import LAST_TASK_ID, adapter_key, owner_of, task_id_of
-from lora_cache.validation import is_printable
+from lora_cache.validation import MAX_NAME_LENGTH, is_printable
 
 # The server picks the id after the highest that it has seen below this. Larger ids, such as hashes, do not count,
 # because they would use up the range.
@@ -20,7 +20,6 @@ _SMALL_IDS = 2**32
 FIRST_PICKED_ID = 1_000_000_001
 # A tenant's picked ids start further on, so that they do not hide those of the operator's shared adapters.
 FIRST_TENANT_ID = 2_000_000_001
-MAX_NAME_LENGTH = 256
 
 
 @dataclass(eq=False)
@@ -31,15 +30,20 @@ class AdapterSlot:
     name: str = ""
     earlier: Sequence[AdapterVersion] = ()  # the kept versions, the last to have served first
 
+    @property
+    def shown_name(self) -> str:
+        """Its name, which for an adapter from a source is its folder's. The table holds only the names of uploads."""
+        return self.version.origin.adapter_name if self.version.origin else self.name
+
 
 class Names:
     """The table of task ids and names. Each owner has its own of both, and its own count of picked ids.
 
-    Any thread may call `version`, `versions`, `name_of`, `known_id` and `is_claimed`, which only look keys up.
+    Any thread may call `version`, `uploaded`, `versions`, `name_of`, `known_id` and `is_claimed`.
     """
 
     def __init__(self, departures: Departures) -> None:
-        self.bytes_by_owner: Counter[str] = Counter()  # the sizes of the current versions
+        self.bytes_by_owner: Counter[str] = Counter()  # the sizes of the uploads' current versions
         self.kept_bytes_by_owner: Counter[str] = Counter()  # the sizes of the earlier ones
         self._departures = departures
         self._slots: dict[int, AdapterSlot] = {}
@@ -71,6 +75,11 @@ class Names:
         slot = self._slots.get(lora_task_id)
         return slot.version if slot else None
 
+    def uploaded(self, lora_task_id: int) -> AdapterVersion | None:
+        """Returns the id's version, unless that came from a source, and so gives way to any upload."""
+        version = self.version(lora_task_id)
+        return version if version and not version.origin else None
+
     def versions(self, lora_task_id: int) -> list[AdapterVersion]:
         """Returns the id's current version and then its kept ones, or none if there is no such id."""
         slot = self._slots.get(lora_task_id)
@@ -78,15 +87,15 @@ class Names:
 
     def name_of(self, lora_task_id: int) -> str:
         slot = self._slots.get(lora_task_id)
-        return slot.name if slot else ""
+        return slot.shown_name if slot else ""
 
     def known_id(self, name: str, owner: str = "") -> int | None:
         return self._ids_by_name.get((owner, name))
 
     def is_claimed(self, key: int | OwnedName) -> bool:
-        """Whether the id or name stands for an adapter of its owner's, or did until that was lost."""
+        """Whether the id or name stands for an upload of its owner's, or did until that was lost."""
         return (
-            key in self._slots
+            (isinstance(key, int) and self.uploaded(key) is not None)
             or key in self._ids_by_name
             or key in self._other_models
             or self._departures.was_lost(key)
@@ -101,7 +110,7 @@ class Names:
     def labels(self, versions: Iterable[AdapterVersion], owner: str = "") -> list[str]:
         """Gives the name of each current version that is the owner's, or its task id if it has no name."""
         ids = (each.lora_task_id for each in dict.fromkeys(versions) if each.current and each.owner == owner)
-        return [self._slots[lora_task_id].name or str(lora_task_id) for lora_task_id in ids]
+        return [self._slots[lora_task_id].shown_name or str(lora_task_id) for lora_task_id in ids]
 
     # Changing.
 
@@ -110,7 +119,7 @@ class Names:
         lora_task_id = version.lora_task_id
         for key in (lora_task_id, (version.owner, name)):
             self._refuse_other_model(key, AlreadyExistsError)
-        slot = self._slots.get(lora_task_id)
+        slot = self._slots[lora_task_id] if self.uploaded(lora_task_id) else None
         # `replace` does not allow this. A model and its fine-tune have the same shapes, so no other check would notice
         # the mistake. A damaged record is the exception, because its model is unknown.
         if slot and (old := slot.version).model is not version.model and (old.record or not old.stored):
@@ -168,7 +177,7 @@ class Names:
         """Marks a slot's versions as they enter or leave the table, and updates their owner's sums."""
         owner, sign = slot.version.owner, 1 if held else -1
         slot.version.current = held
-        self.bytes_by_owner[owner] += sign * slot.version.size_bytes
+        self.bytes_by_owner[owner] += 0 if slot.version.origin else sign * slot.version.size_bytes
         for version in slot.earlier:
             version.kept = held
             self.kept_bytes_by_owner[owner] += sign * version.size_bytes

@@ -39,6 +39,9 @@ class Pins:
         pin = self._by_id.get(version.lora_task_id)
         return pin if pin and pin.version is version else None
 
+    def from_sources(self) -> list[AdapterVersion]:
+        return [pin.version for pin in self._by_id.values() if pin.version.origin]
+
     def kv_bytes_beside(self, version: AdapterVersion | None) -> int:
         """Returns the most KV that a request on this version can hold in the device tier, when it runs alone."""
         free_bytes = self._pool.device.ledger.capacity_bytes - self.device_bytes

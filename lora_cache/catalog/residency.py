@@ -40,9 +40,11 @@ class Residency:
     def allocate(self, version: AdapterVersion) -> None:
         """Gives a version host bytes and retains it, evicting what it must. Call `check_room` first.
 
-        Without a store an evicted adapter is lost, so then only adapters of the same owner are evicted.
+        Without a store an evicted upload is lost. So only an upload of the same owner may evict one, and only if the
+        adapters that can be fetched again do not make enough room.
         """
-        self._pool.store(version, None if version.stored else _of_owner(version.owner))
+        spares_uploads = version.outlasts_eviction or self._makes_room(_outlasts_eviction, version.size_bytes)
+        self._pool.store(version, _outlasts_eviction if spares_uploads else _of_owner(version.owner))
         version.host_references += 1
 
     def retain(self, version: AdapterVersion) -> None:
@@ -109,16 +111,30 @@ class Residency:
 
     def check_owners_room(self, version: AdapterVersion, overwritten: AdapterVersion | None) -> None:
         """Raises unless an upload without a store can be given its bytes with no other owner losing an adapter."""
-        host = self._pool.host
-        spare_bytes = host.spare_bytes + (overwritten.size_bytes if overwritten else 0)
-        own = filter(_of_owner(version.owner), host.idle_adapters)
-        sums = accumulate((entry.size_bytes for entry in own if entry is not overwritten), initial=spare_bytes)
-        if not any(size_bytes >= version.size_bytes for size_bytes in sums):
+        if not self._makes_room(_of_owner(version.owner), version.size_bytes, overwritten):
             raise ResourceExhaustedError(
                 f"the adapter takes {version.size_bytes} bytes, and the room for it is held by tenants' adapters, "
                 "which it may not evict. Raise --host-cache, or set --adapter-store"
             )
 
+    def check_room_beside_uploads(self, version: AdapterVersion) -> None:
+        """Raises unless an adapter from a source can be given its bytes now, with no upload being lost."""
+        if not self._makes_room(_outlasts_eviction, version.size_bytes):
+            raise ResourceExhaustedError("uploads and accepted requests hold the bytes that the adapter needs")
+
+    def _makes_room(
+        self, may_evict: Callable[[Entry], bool], size_bytes: int, overwritten: AdapterVersion | None = None
+    ) -> bool:
+        host = self._pool.host
+        spare_bytes = host.spare_bytes + (overwritten.size_bytes if overwritten else 0)
+        victims = (entry for entry in filter(may_evict, host.idle_adapters) if entry is not overwritten)
+        return any(total >= size_bytes for total in accumulate((e.size_bytes for e in victims), initial=spare_bytes))
+
+
+def _outlasts_eviction(entry: Entry) -> bool:
+    return isinstance(entry, AdapterVersion) and entry.outlasts_eviction
+
 
 def _of_owner(owner: str) -> Callable[[Entry], bool]:
-    return lambda entry: isinstance(entry, AdapterVersion) and entry.owner == owner
+    """Picks what an owner's upload may evict: that owner's adapters, and those that nobody would lose."""
+    return lambda entry: isinstance(entry, AdapterVersion) and (entry.owner == owner or entry.outlasts_eviction)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kv.entry import Entry
+from lora_cache.adapter_sources.interface import Origin
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.owners import owner_of
 from lora_cache.step.plan import PlacedAdapter, ScheduledModel
@@ -15,10 +16,12 @@ class AdapterVersion(Entry):
     __slots__ = (
         "current",
         "description",
+        "fetching",
         "host_references",
         "kept",
         "lora_task_id",
         "model",
+        "origin",
         "owner",
         "placed",
         "read_error",
@@ -43,6 +46,8 @@ class AdapterVersion(Entry):
         self.host_references = 0  # the requests, upload, disk read and pin that keep it in the host tier
 
         self.record = record  # where its files are; None without a store, or if the record is damaged
+        self.origin: Origin | None = None  # where its files are, if it came from a source and not from an upload
+        self.fetching = False  # whether requests wait for its source to give it again
         self.reading = False  # whether its host bytes are still being filled
         self.read_error = ""  # why the last disk read failed, or that the record is damaged
         self.retired_by_replica = False  # another replica replaced or deleted it, and that one removes the files
@@ -55,7 +60,11 @@ class AdapterVersion(Entry):
     @property
     def stored(self) -> bool:
         """Whether the version is in a store, even if it is damaged there."""
-        return bool(self.record or self.read_error)
+        return bool(self.record or (self.read_error and not self.origin))
+
+    @property
+    def outlasts_eviction(self) -> bool:
+        return self.stored or self.origin is not None
 
     @property
     def digests(self) -> list[str]:

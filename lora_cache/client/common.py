@@ -1,5 +1,6 @@
 """The code that `Client` and `AsyncClient` share, which is everything that does not wait."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -135,6 +136,8 @@ class Listing:
         # A server of an earlier release ignores the name, and lists everything.
         self.adapters += (wire.decode_adapter(each) for each in page.adapters if self._name in ("", each.name))
         self._page_token = page.next_page_token or None
+        for warning in page.warnings:
+            logging.getLogger("lora_cache").warning("%s", warning)
 
 
 @contextmanager

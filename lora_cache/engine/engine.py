@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -10,12 +11,12 @@ from os import PathLike
 from typing import Any, Self, Unpack, overload
 
 from kv.pool import Pool
+from lora_cache.adapter_sources.locations import Location, open_sources
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.prepare import PreparedAdapter
 from lora_cache.adapters.sources import AdapterSource, open_source
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.history import MAX_KEPT_VERSIONS
-from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.engine.admin.admin import AdapterAdmin
 from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
@@ -23,6 +24,7 @@ from lora_cache.engine.generation import Generation, Generations
 from lora_cache.engine.handle import EngineHandle
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel, read_chat_template, served_names
+from lora_cache.engine.sourcing.finder import Finder
 from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.executor.start import start_executor
 from lora_cache.memory_plan import check_available, describe, plan_memory
@@ -37,10 +39,11 @@ from lora_cache.messages import (
     TenantUsage,
     Tier,
     Version,
+    deadline_seconds,
 )
 from lora_cache.models.checkpoint import Checkpoint, model_names
 from lora_cache.scheduler.scheduler import Scheduler
-from lora_cache.settings import Settings
+from lora_cache.settings import DEFAULT_REFRESH_SECONDS, DEFAULT_TIMEOUT_SECONDS, MAX_SOURCE_SECONDS, Settings
 from lora_cache.store.shared import SharedStore
 from lora_cache.store.store import Store
 from lora_cache.tenants import TenantsFile
@@ -48,6 +51,7 @@ from lora_cache.validation import (
     check_choices,
     check_digest,
     check_integer,
+    check_real,
     check_request_id,
     check_text,
     check_upload_target,
@@ -67,6 +71,7 @@ class Engine:
     `max_model_len`, `max_batch_size`, `max_batch_tokens`, `max_waiting_requests`, `chat_template`, `served_model_name`,
     and `adapter_store`: a folder in which adapters outlast eviction and restarts, with `keep_versions` earlier versions
     of each. With `shared_store`, other engines may use that folder at the same time.
+    `adapter_source` is a folder or a URL, or a list of them, from which unknown adapters are fetched.
     `tenants` is the file that names the parties for which `as_tenant` can act.
     """
 
@@ -77,6 +82,9 @@ class Engine:
         adapter_store: str | PathLike[str] | None = None,
         shared_store: bool = False,
         keep_versions: int = 0,
+        adapter_source: Location | Sequence[Location] | None = None,
+        adapter_source_refresh: float = DEFAULT_REFRESH_SECONDS,
+        adapter_source_timeout: float = DEFAULT_TIMEOUT_SECONDS,
         tenants: str | PathLike[str] | TenantsFile | None = None,
         **settings: Any,
     ) -> None:
@@ -86,6 +94,9 @@ class Engine:
             raise InvalidArgumentError("--shared-store needs --adapter-store")
         if check_integer("keep_versions", keep_versions, MAX_KEPT_VERSIONS) and adapter_store is None:
             raise InvalidArgumentError("--keep-versions needs --adapter-store")
+        refresh = check_real("adapter_source_refresh", adapter_source_refresh, 0, MAX_SOURCE_SECONDS)
+        timeout = check_real("adapter_source_timeout", adapter_source_timeout, 1, MAX_SOURCE_SECONDS)
+        sources = open_sources(adapter_source)
         tenants = tenants if isinstance(tenants, TenantsFile | None) else TenantsFile(tenants)
         chosen = Settings(**settings)
         checkpoints = [Checkpoint(name, chosen.quantize) for name in model_names(model)]
@@ -122,9 +133,11 @@ class Engine:
             for each in models:
                 each.identify()
             self._loop.start()
-            admin = AdapterAdmin(
-                self._loop, catalog, scheduler.disk_queue, models, store, shared, keep_versions=keep_versions
-            )
+            parts, finder = (self._loop, catalog, scheduler.disk_queue, models), None
+            if sources:
+                finder = Finder(*parts, sources, tenants, refresh=refresh, timeout=timeout)
+                undo.callback(finder.close)
+            admin = AdapterAdmin(*parts, store, shared, keep_versions=keep_versions, finder=finder)
             self._admin = AdapterView(admin, catalog, self._loop, tenants)
             undo.pop_all()
         self._handle = EngineHandle(memory, models, pool, catalog, scheduler, self._loop, self._admin)
@@ -159,7 +172,7 @@ class Engine:
         request_id: str = "",
     ) -> Generation | Generations:
         """Starts a request without waiting for it. A refusal may come from here or from the first read."""
-        handle, task_id = self._for_request(request_id, lora_task_id)
+        handle, task_id, timeout = self._for_request(request_id, lora_task_id, timeout)
         if n is None:
             job = handle.make_job(prompt, task_id, sampling, model, cache_salt, timeout, digest=adapter_digest)
             self._loop.submit(job)
@@ -191,7 +204,7 @@ class Engine:
         request_id: str = "",
     ) -> Classification:
         """Returns what a classifier or a reward model says of the prompt."""
-        handle, task_id = self._for_request(request_id, lora_task_id)
+        handle, task_id, timeout = self._for_request(request_id, lora_task_id, timeout)
         return handle.submit_classification(
             prompt, task_id, model, cache_salt, timeout, adapter_digest
         ).classification()
@@ -222,9 +235,13 @@ class Engine:
         after = None if after is None else check_integer("after", after)
         limit = None if limit is None else check_integer("limit", limit, 2**32)
         if not check_text("name", name):
+            if after is None and self._handle.waits_for_sources:
+                self._handle.wait_for(self._admin.list_sources())
             return self._admin.list(after, limit)
+        if name.isdecimal():
+            return []
         try:
-            named = self._admin.get(self._admin.id_of(name[: MAX_NAME_LENGTH + 1]))
+            named = self._admin.get(self._handle.find_task_id(name))
         except NotFoundError:
             return []
         return [named][:limit] if after is None or named.lora_task_id > after else []
@@ -280,10 +297,14 @@ class Engine:
             raise InvalidArgumentError("this engine was started without a tenants file")
         self._admin.tenants.reload()
 
-    def _for_request(self, request_id: str, adapter: int | str | None) -> tuple[EngineHandle, int | None]:
-        """Returns a handle that logs a request under its id, and the task id of the request's adapter."""
+    def _for_request(
+        self, request_id: str, adapter: int | str | None, timeout: float | None
+    ) -> tuple[EngineHandle, int | None, float | None]:
+        """Returns a handle that logs a request under its id, its adapter's task id, and what is left of its timeout."""
+        began, timeout = time.monotonic(), deadline_seconds(timeout)
         handle = self._handle.acting_for(self._admin, request_id) if check_request_id(request_id) else self._handle
-        return handle, None if adapter is None else handle.find_task_id(adapter, latest=False)
+        task_id = None if adapter is None else handle.find_task_id(adapter, latest=False, timeout=timeout)
+        return handle, task_id, None if timeout is None else max(0, timeout - (time.monotonic() - began))
 
     def _prepare(self, model: ServedModel, files: AdapterFiles, *, chosen: bool) -> PreparedAdapter:
         """Checks an upload. If its sender could have `chosen` a model and did not, a refusal says so."""

@@ -6,13 +6,13 @@ import functools
 import itertools
 import time
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from kv.pool import Pool
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.catalog import Catalog
-from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.catalog.usage import Counts
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.admin.tenant_stats import tenant_activity
@@ -26,14 +26,21 @@ from lora_cache.engine.outputs.classification import drop_padding, without_gener
 from lora_cache.engine.outputs.stops import special_tokens_in
 from lora_cache.engine.prompts import is_chat, prompt_token_ids
 from lora_cache.engine.timings import Activity, Timings
-from lora_cache.errors import InvalidArgumentError, LoraCacheError, NotFoundError
+from lora_cache.errors import DeadlineExceededError, InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import CacheStats, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
 from lora_cache.owners import owner_of
 from lora_cache.scheduler.group import Group
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.scheduler.tenant import Tenant
-from lora_cache.validation import check_adapter, check_digest, check_integer, check_salt, check_sampling
+from lora_cache.validation import (
+    MAX_NAME_LENGTH,
+    check_adapter,
+    check_digest,
+    check_integer,
+    check_salt,
+    check_sampling,
+)
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -60,6 +67,7 @@ class EngineHandle:
         self._loop, self._admin = loop, admin
         self._request_ids = itertools.count()
         self._call_id = ""
+        self.waits_for_sources = True  # The fronts turn this off, because they await `look_up` before each call.
         self._parent: EngineHandle | None = None  # which it keeps alive, and so the engine too
 
     def acting_for(self, admin: AdapterView, call_id: str) -> "EngineHandle":
@@ -294,12 +302,35 @@ class EngineHandle:
                 self._loop.submit(job)
             return job.generation, prepared.description.digest
 
-    def find_task_id(self, id_or_name: object, *, latest: bool = True) -> int:
+    def find_task_id(self, id_or_name: object, *, latest: bool = True, timeout: float | None = None) -> int:
         """Returns the task id that an argument stands for. Unless `latest` is set, `known_task_id` is tried first."""
-        if not isinstance(adapter := check_adapter(id_or_name), str):
+        adapter = check_adapter(id_or_name)
+        if self.waits_for_sources:
+            self.wait_for(self.look_up(adapter), timeout)
+        if not isinstance(adapter, str):
             return adapter
         known = None if latest else self.known_task_id(adapter)
         return self.task_id_of(adapter[: MAX_NAME_LENGTH + 1]) if known is None else known
+
+    def look_up(self, id_or_name: int | str) -> Future[None] | None:
+        """Has the adapter sources asked about a task id or a name, if that is due. Returns what to wait for."""
+        return self._admin.look_up(id_or_name)
+
+    def list_sources(self) -> Future[None] | None:
+        return self._admin.list_sources()
+
+    def listing_warnings(self) -> Sequence[str]:
+        return self._admin.listing_warnings()
+
+    def wait_for(self, answer: Future[None] | None, timeout: float | None = None) -> None:
+        if answer:
+            if not wait([answer], timeout).done:
+                raise DeadlineExceededError("the request's deadline passed while its adapter was being fetched")
+            answer.result()
+
+    def source_id(self, name: str) -> int | None:
+        """Returns the id that the name has if it is in a source. The sources are not asked."""
+        return self._admin.source_id(name)
 
     def known_task_id(self, name: str) -> int | None:
         """Returns the name's id without waiting for a step. The answer may lag behind other replicas."""

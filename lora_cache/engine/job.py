@@ -10,7 +10,7 @@ from lora_cache.engine.generation import Generation, Piece
 from lora_cache.engine.outputs.classification import check_use
 from lora_cache.engine.outputs.stops import Stops
 from lora_cache.engine.prompts import OpeningIds
-from lora_cache.errors import InvalidArgumentError
+from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.messages import FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer
 from lora_cache.sampling.state import SamplingState
@@ -128,6 +128,8 @@ class Job:
     def check_adapter(self) -> None:
         """Raises unless the adapter that the scheduler has given it can answer this kind of request."""
         version = self.scheduled.version
+        if version and version.origin and version.owner != self.tenant_name:  # A shared upload has just left this id.
+            raise NotFoundError(f"there is no adapter with task id {self.lora_task_id}")
         check_use(self.lora_task_id, version.description.labels if version else 0, classifies=self.classifies)
 
     def classified(self, logits: list[float]) -> Piece:

@@ -11,7 +11,6 @@ from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_a
 from lora_cache.adapters.shards import values_by_devices
 from lora_cache.adapters.text import TextReader, with_text
 from lora_cache.adapters.text_files import STORED_SETTINGS
-from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.engine.outputs.classification import read_pad_token_id
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.memory_plan import MemoryPlan
@@ -24,7 +23,10 @@ from lora_cache.models.tokenizer import Tokenizer
 from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
 from lora_cache.store.fingerprint import model_fingerprint
-from lora_cache.validation import check_text, is_printable, parse_task_id
+from lora_cache.validation import MAX_NAME_LENGTH, check_text, is_printable, parse_task_id
+
+_WIDEST_VALUE_BYTES = 8
+_LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000
 
 
 class ServedModel(ScheduledModel):
@@ -40,6 +42,9 @@ class ServedModel(ScheduledModel):
         self._pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
         self.tokenizer = Tokenizer(checkpoint.folder, chat_template)
         self._text_reader = TextReader(checkpoint, self.tokenizer)
+        # A file can be larger than its adapter: its values may be wider, and PEFT may add copies of the embeddings.
+        values = (plan.host_cache_bytes + 2 * memory.weight_bytes) * plan.tensor_parallel // self.dtype.itemsize
+        self.max_weights_file_bytes = values * _WIDEST_VALUE_BYTES + _LARGEST_SAFETENSORS_HEADER_BYTES
         self.stats = ModelStats(
             name=name,
             dtype=memory.dtype_name,

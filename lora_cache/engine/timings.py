@@ -27,6 +27,8 @@ class Timings:
     adapter_load: Histogram = field(default_factory=Histogram)  # from the host tier to the device tier
     disk_read: Histogram = field(default_factory=Histogram)  # from the store to the host tier
     disk_read_failures: int = 0
+    source_fetch: Histogram = field(default_factory=Histogram)  # The finder's thread writes this and the next.
+    source_failures: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)  # a finish reason, or an error's status

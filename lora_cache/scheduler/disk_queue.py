@@ -1,4 +1,4 @@
-"""The accepted requests whose adapter is only in the store, and the order in which those adapters are read."""
+"""The accepted requests whose adapter is only in the store or a source, and the order in which those are read."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -59,7 +59,7 @@ class DiskQueue:
     def start_reads(self, most: int, start: Callable[[AdapterVersion], bool]) -> None:
         """Offers the versions in line to `start`, until it has taken `most`. It returns False if one must wait."""
         first_blocked = None
-        wanted = (version for version in self._by_version if not version.on_host)
+        wanted = (version for version in self._by_version if not (version.on_host or version.fetching))
         for version in [*islice(wanted, 1 + MAX_OVERTAKES)]:
             if first_blocked is None and version is not self._blocked:
                 self._overtakes = 0

@@ -800,6 +800,7 @@ class Adapter(_message.Message):
     PINNED_IN_FIELD_NUMBER: _builtins.int
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    FROM_SOURCE_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
     name: _builtins.str
     model: _builtins.str
@@ -811,6 +812,8 @@ class Adapter(_message.Message):
     pinned_in: Global___Tier.ValueType
     """The tier that PinAdapter has pinned it in, if any."""
     active_requests: _builtins.int
+    from_source: _builtins.bool
+    """It comes from an --adapter-source. Until it is first fetched, only its task id and its name are known."""
     @_builtins.property
     def target_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -835,10 +838,11 @@ class Adapter(_message.Message):
         pinned_in: Global___Tier.ValueType = ...,
         active_requests: _builtins.int = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        from_source: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "digest", b"digest", "lora_task_id", b"lora_task_id", "max_rank", b"max_rank", "model", b"model", "name", b"name", "pinned_in", b"pinned_in", "size_bytes", b"size_bytes", "target_modules", b"target_modules", "tiers", b"tiers", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "digest", b"digest", "from_source", b"from_source", "lora_task_id", b"lora_task_id", "max_rank", b"max_rank", "model", b"model", "name", b"name", "pinned_in", b"pinned_in", "size_bytes", b"size_bytes", "target_modules", b"target_modules", "tiers", b"tiers", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -900,18 +904,24 @@ class ListAdaptersResponse(_message.Message):
 
     ADAPTERS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why the list may lack some of the sources' adapters. Only the first page has these."""
+
     def __init__(
         self,
         *,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
         next_page_token: _builtins.str = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "next_page_token", b"next_page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "next_page_token", b"next_page_token", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -125,12 +125,13 @@ def _print_table(pages: Iterable[list[Adapter]], *, with_models: bool) -> None:
 
 
 def _row(adapter: Adapter) -> list[str]:
+    is_known = adapter.digest or not adapter.from_source
     return [
         str(adapter.lora_task_id),
         one_line(adapter.name),
-        str(adapter.max_rank),
-        format_bytes(adapter.size_bytes),
-        ",".join(adapter.tiers),
+        str(adapter.max_rank) if is_known else "",
+        format_bytes(adapter.size_bytes) if is_known else "",
+        ",".join((*adapter.tiers, *["source"] * adapter.from_source)),
         adapter.pinned_in or "",
         str(adapter.active_requests),
         adapter.digest[:12],

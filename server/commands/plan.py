@@ -66,10 +66,10 @@ def plan(
     labels = dict.fromkeys(specs, f"rank {rank}, {one_line(targets)}")
     sizes = {model.name: planning.adapter_size_bytes(model, shapes[model.name]) for model in memory.models}
     if adapter is not None:
+        from lora_cache.adapters.base_model import base_model_of
         from lora_cache.adapters.prepare import read_layout
         from lora_cache.adapters.shards import values_by_devices
         from lora_cache.adapters.sources import open_source
-        from server.commands.base_model import base_model_of
 
         with open_source(adapter) as files:
             name = base_model_of(files, models)

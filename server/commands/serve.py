@@ -14,7 +14,7 @@ from typer import Argument, BadParameter, Exit, Option
 from lora_cache.engine import handle_of
 from lora_cache.errors import AlreadyExistsError, InvalidArgumentError, LoraCacheError
 from lora_cache.security import Tls
-from lora_cache.settings import Settings
+from lora_cache.settings import DEFAULT_REFRESH_SECONDS, DEFAULT_TIMEOUT_SECONDS, Settings
 from lora_cache.tenants import TenantsFile
 from lora_cache.units import parse_size
 from lora_cache.validation import parse_task_id
@@ -127,6 +127,19 @@ def serve(
     keep_versions: Annotated[
         int, Option(metavar="N", min=0, help="Keep this many replaced versions of each adapter in the store.")
     ] = 0,
+    adapter_source: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FOLDER|URL",
+            help="Fetch adapters from a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or hf://ORG. Repeatable.",
+        ),
+    ] = None,
+    adapter_source_refresh: Annotated[
+        int, Option(metavar="SECONDS", min=0, help="How soon a change in a source is noticed.")
+    ] = DEFAULT_REFRESH_SECONDS,
+    adapter_source_timeout: Annotated[
+        int, Option(metavar="SECONDS", min=1, help="How long one adapter's download, or one listing, may take.")
+    ] = DEFAULT_TIMEOUT_SECONDS,
     grace_seconds: Annotated[
         int, Option(metavar="N", min=0, max=86_400, help="How long calls under way may take after SIGTERM.")
     ] = 25,
@@ -154,6 +167,9 @@ def serve(
                 adapter_store=adapter_store,
                 shared_store=shared_store,
                 keep_versions=keep_versions,
+                adapter_source=adapter_source,
+                adapter_source_refresh=adapter_source_refresh,
+                adapter_source_timeout=adapter_source_timeout,
                 tenants=tenants,
                 **vars(settings),
             )
@@ -219,8 +235,8 @@ def _parse_adapters(flags: Sequence[str]) -> list[_StartingAdapter]:
 
 
 def _load_adapters(engine: "Engine", adapters: Sequence[_StartingAdapter]) -> None:
+    from lora_cache.adapters.base_model import base_model_of
     from lora_cache.adapters.sources import open_source
-    from server.commands.base_model import base_model_of
 
     loaded_ids, names = set(), {model.checkpoint.name: model.name for model in handle_of(engine).models}
     for label, source, lora_task_id in adapters:
@@ -239,7 +255,7 @@ def _load_adapters(engine: "Engine", adapters: Sequence[_StartingAdapter]) -> No
         logger.info("Loaded task %d from %s=%s", loaded.lora_task_id, label, one_line(source))
         for warning in loaded.warnings:
             logger.warning("adapter %s: %s", label, one_line(warning))
-    if loaded_ids - {adapter.lora_task_id for adapter in engine.list_adapters()}:
+    if any(handle_of(engine).find_description(lora_task_id) is None for lora_task_id in loaded_ids):
         raise InvalidArgumentError(
             f"the {len(adapters)} adapters of --adapter do not fit in the host tier together: raise --host-cache"
         )

@@ -111,25 +111,24 @@ class LoraCacheService:
             if request.adapter_name and request.lora_task_id:
                 raise InvalidArgumentError(_TWO_ADAPTERS)
             adapter = request.adapter_name or request.lora_task_id
-            return wire.encode_adapter(await self._context.run_adapter_call(engine.get_adapter, adapter))
+            return wire.encode_adapter(await self._context.call_on_adapter(engine.get_adapter, adapter))
 
     @rpc
     async def ListAdapters(self, request: pb.ListAdaptersRequest, call: Call) -> pb.ListAdaptersResponse:
         size = min(request.page_size or wire.DEFAULT_PAGE_SIZE, wire.MAX_PAGE_SIZE)
-        with self._context.call(authorization(call)) as engine:
+        with self._context.call(authorization(call)):
             after = _last_id(request.page_token)
-            found = await self._context.run_adapter_call(
-                engine.list_adapters, after=after, limit=size + 1, name=request.name
-            )
+            found, warnings = await self._context.list_adapters(after=after, limit=size + 1, name=request.name)
         return pb.ListAdaptersResponse(
             adapters=map(wire.encode_adapter, found[:size]),
             next_page_token=str(found[size - 1].lora_task_id) if len(found) > size else "",
+            warnings=warnings,
         )
 
     @rpc
     async def DeleteAdapter(self, request: pb.DeleteAdapterRequest, call: Call) -> pb.DeleteAdapterResponse:
         with self._context.call(authorization(call), admin=True) as engine:
-            await self._context.run_adapter_call(engine.delete_adapter, request.lora_task_id)
+            await self._context.call_on_adapter(engine.delete_adapter, request.lora_task_id)
         return pb.DeleteAdapterResponse()
 
     @rpc
@@ -137,22 +136,22 @@ class LoraCacheService:
         with self._context.call(authorization(call), admin=True) as engine:
             if (tier := wire.decode_tier(request.tier)) is None:
                 return wire.encode_adapter(
-                    await self._context.run_adapter_call(engine.unpin_adapter, request.lora_task_id)
+                    await self._context.call_on_adapter(engine.unpin_adapter, request.lora_task_id)
                 )
             return wire.encode_adapter(
-                await self._context.run_adapter_call(engine.pin_adapter, request.lora_task_id, tier)
+                await self._context.call_on_adapter(engine.pin_adapter, request.lora_task_id, tier)
             )
 
     @rpc
     async def GetAdapterHistory(self, request: pb.GetAdapterHistoryRequest, call: Call) -> pb.GetAdapterHistoryResponse:
         with self._context.call(authorization(call)) as engine:
-            versions = await self._context.run_adapter_call(engine.adapter_history, request.lora_task_id)
+            versions = await self._context.call_on_adapter(engine.adapter_history, request.lora_task_id)
         return wire.encode_history(versions)
 
     @rpc
     async def RollbackAdapter(self, request: pb.RollbackAdapterRequest, call: Call) -> pb.Adapter:
         with self._context.call(authorization(call), admin=True) as engine:
-            adapter = await self._context.run_adapter_call(
+            adapter = await self._context.call_on_adapter(
                 engine.rollback_adapter, request.lora_task_id, digest=request.digest
             )
         return wire.encode_adapter(adapter)
@@ -160,7 +159,7 @@ class LoraCacheService:
     @rpc
     async def RenameAdapter(self, request: pb.RenameAdapterRequest, call: Call) -> pb.Adapter:
         with self._context.call(authorization(call), admin=True) as engine:
-            adapter = await self._context.run_adapter_call(
+            adapter = await self._context.call_on_adapter(
                 engine.rename_adapter, request.lora_task_id, request.name, replace=request.replace
             )
         return wire.encode_adapter(adapter)

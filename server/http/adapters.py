@@ -46,9 +46,10 @@ class AdapterRoutes:
         context, texts = self._context, dict(request.query_params)
         numbers = {name: number for name, text in texts.items() if (number := parse_task_id(text)) is not None}
         query = _ListQuery.parse(texts | numbers)
-        found = await context.run_adapter_call(context.engine.list_adapters, after=query.after, limit=query.limit + 1)
+        found, warnings = await context.list_adapters(after=query.after, limit=query.limit + 1)
         page = [self._describe(adapter) for adapter in found[: query.limit]]
-        return json_reply({"object": "list", "data": page, "has_more": len(found) > query.limit})
+        reply = {"object": "list", "data": page, "has_more": len(found) > query.limit}
+        return json_reply(reply | {"warnings": warnings} if warnings else reply)
 
     async def get(self, request: Request) -> Response:
         return json_reply(self._describe(await find_adapter(self._context, request.path_params["name"])))

@@ -203,10 +203,12 @@ def _requests(stats: CacheStats, timings: Timings) -> Iterator[_Family]:
         ("draft_tokens", "Tokens that speculation guessed, and that a step verified.", stats.draft_tokens),
         ("accepted_draft_tokens", "Guessed tokens that were right.", stats.accepted_draft_tokens),
         ("disk_read_failures", "Adapters that could not be read from the store.", timings.disk_read_failures),
+        ("source_failures", "Look-ups and fetches in the adapter sources that failed.", timings.source_failures),
     ):
         yield _Family(f"lora_cache_{name}", "counter", meaning, [("_total", {}, count)])
     yield _histogram("adapter_load", "An adapter's copy from the host tier to the device tier.", timings.adapter_load)
     yield _histogram("disk_read", "An adapter's way from the store to the host tier.", timings.disk_read)
+    yield _histogram("source_fetch", "An adapter's download from its source, and its checks.", timings.source_fetch)
     yield _histogram("queue", "From a request's arrival to the start of its first step.", timings.queue)
     yield _histogram("time_to_first_token", "From a request's arrival to its first token.", timings.first_token)
     yield _histogram("time_between_tokens", "From one token of a request to its next.", timings.between_tokens)

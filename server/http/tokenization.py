@@ -12,9 +12,9 @@ from starlette.responses import Response
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.engine import handle_of
 from lora_cache.engine.prompts import MAX_PROMPT_BYTES_PER_TOKEN
-from lora_cache.errors import InvalidArgumentError
+from lora_cache.errors import InvalidArgumentError, NotFoundError
 from lora_cache.units import MIB
-from lora_cache.validation import check_text, check_token_ids
+from lora_cache.validation import check_digest, check_text, check_token_ids
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
 from server.http.openai.messages import ChatPrompt
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 class _TokenizeRequest(Parameters):
     model: str | None = None
+    adapter_digest: str = ""
     return_token_strs: bool = False
 
     def token_ids(self, model: "ServedModel", tokenizer: "Tokenizer") -> list[int]:
@@ -56,6 +57,7 @@ class _TokenizeChatRequest(_TokenizeRequest, ChatPrompt):
 
 class _DetokenizeRequest(Parameters):
     model: str | None = None
+    adapter_digest: str = ""
     tokens: list[Any]  # The ids are checked later, against the model's vocabulary.
 
 
@@ -85,7 +87,10 @@ class TokenizerRoutes:
             adapter = await find_adapter(context, body.model)
             model_name, task_id = adapter.model, adapter.lora_task_id
         engine = handle_of(context.engine)
-        call = functools.partial(reply, body, engine.find_model(model_name), engine.find_description(task_id))
+        description = engine.find_description(task_id, digest=check_digest(body.adapter_digest))
+        if body.adapter_digest and not description:
+            raise NotFoundError(f"the model {body.model!r:.200} has no version with the digest {body.adapter_digest}")
+        call = functools.partial(reply, body, engine.find_model(model_name), description)
         if (lane := engine.template_lane(task_id)) is not None:
             return await asyncio.shield(await context.template_lanes.start(lane, call))
         return await context.run_tokenizer_call(call)

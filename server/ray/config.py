@@ -9,9 +9,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from lora_cache.adapter_sources.locations import check_url
 from lora_cache.catalog.history import MAX_KEPT_VERSIONS
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.settings import MAX_SPECULATE, Settings
+from lora_cache.settings import (
+    DEFAULT_REFRESH_SECONDS,
+    DEFAULT_TIMEOUT_SECONDS,
+    MAX_SOURCE_SECONDS,
+    MAX_SPECULATE,
+    Settings,
+)
 from lora_cache.units import parse_size
 from server.commands.options import DEFAULT_HOST, DEFAULT_PORT
 from server.fronts import is_only_loopback
@@ -21,7 +28,17 @@ _Text = Annotated[str, Field(min_length=1)]
 
 _SIZES = ("device_cache", "device_memory", "host_cache", "watermark")
 _COUNTS = ("tensor_parallel", "max_model_len", "max_batch_size", "max_batch_tokens", "max_waiting_requests")
-_NUMBERS = (*_COUNTS, "port", "http_port", "http_keep_alive", "grace_seconds", "keep_versions", "speculate")
+_SOURCE_SECONDS = ("adapter_source_refresh", "adapter_source_timeout")
+_NUMBERS = (
+    *_COUNTS,
+    *_SOURCE_SECONDS,
+    "port",
+    "http_port",
+    "http_keep_alive",
+    "grace_seconds",
+    "keep_versions",
+    "speculate",
+)
 
 # These flags of `serve` are refused here, each with advice on what to do instead.
 _REFUSED = {
@@ -36,6 +53,9 @@ class Config(Settings):
     model: _Text | Annotated[list[_Text], Field(min_length=1)]
     adapter_store: _Text
     keep_versions: Annotated[int, Field(ge=0, le=MAX_KEPT_VERSIONS)] = 0
+    adapter_source: _Text | list[_Text] | None = None
+    adapter_source_refresh: Annotated[int, Field(ge=0, le=MAX_SOURCE_SECONDS)] = DEFAULT_REFRESH_SECONDS
+    adapter_source_timeout: Annotated[int, Field(ge=1, le=MAX_SOURCE_SECONDS)] = DEFAULT_TIMEOUT_SECONDS
     # The choices are repeated here, because the engine's own check would come after Ray has stopped the running
     # replicas.
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -83,6 +103,9 @@ def parse_config(args: dict[str, Any]) -> Config:
         raise InvalidArgumentError(f"args.{first['loc'][0]}: {first['msg'].lower()}") from None
     if not os.path.isabs(config.adapter_store):
         raise InvalidArgumentError("args.adapter_store must be an absolute path, to one folder that every node mounts")
+    for source in [config.adapter_source] if isinstance(config.adapter_source, str) else config.adapter_source or ():
+        if not (check_url(source) or os.path.isabs(source)):
+            raise InvalidArgumentError("args.adapter_source takes URLs, and absolute paths that every node mounts")
     if config.tenants is not None and not os.path.isabs(config.tenants):
         raise InvalidArgumentError("args.tenants must be an absolute path, to a file that every node has")
     if config.tenants and config.public_metrics:

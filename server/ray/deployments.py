@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 
 import lora_cache
 from lora_cache.engine import handle_of
-from lora_cache.errors import LoraCacheError
+from lora_cache.errors import LoraCacheError, NotFoundError
 from server.commands.serve import allow_many_connections, build_fronts, reload_tenants
 from server.context import FrontOptions
 from server.gc_tuning import tune_gc_for_serving
@@ -107,6 +107,9 @@ class Replica(_Server):
                 adapter_store=config.adapter_store,
                 shared_store=True,
                 keep_versions=config.keep_versions,
+                adapter_source=config.adapter_source,
+                adapter_source_refresh=config.adapter_source_refresh,
+                adapter_source_timeout=config.adapter_source_timeout,
                 tenants=self._tenants,
                 **config.engine_settings,
             )
@@ -137,9 +140,11 @@ class Replica(_Server):
             task_id = engine.known_task_id(id_or_name) if isinstance(id_or_name, str) else id_or_name
             if task_id is None:
                 task_id = await asyncio.to_thread(engine.task_id_of, str(id_or_name))
+        except NotFoundError:  # It may be in a source, which only the replica that gets the call should ask.
+            task_id = engine.source_id(str(id_or_name))
         except LoraCacheError:
             return None
-        return routing_id(engine.key_of(task_id))
+        return None if task_id is None else routing_id(engine.key_of(task_id))
 
 
 class Front(_Server):

@@ -107,7 +107,7 @@ def _adapter_of(method: MethodDescriptor, first: bytes) -> int | str | None:
     if name := getattr(request, "adapter_name", ""):
         return str(name)
     if (field := request.DESCRIPTOR.fields_by_name.get("lora_task_id")) is None:
-        return None
+        return getattr(request, "name", None) or None
     if field.has_presence and not request.HasField(field.name):
         return getattr(request, "name", None)
     return int(request.lora_task_id)

@@ -9,9 +9,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from lora_cache.catalog.names import MAX_NAME_LENGTH
 from lora_cache.errors import UnavailableError
-from lora_cache.validation import parse_task_id
+from lora_cache.validation import MAX_NAME_LENGTH, parse_task_id
 from server.caller import current_tenant
 from server.ray.affinity import Addresses, Loads, Placement
 

@@ -18,18 +18,18 @@ def test_quotas_hold_and_nobody_loses_an_adapter_to_another():
 
 
 def leave_pinned_adapters_out_of_the_quota(patch):
-    check = Catalog._check_quota
+    check = Catalog.check_quota
 
     def check_the_unpinned(self, owner, size_bytes, replaced):
         pinned = sum(each.size_bytes for each in self.list(owner=owner.name) if each.pinned_in)
         check(self, owner, size_bytes - pinned, replaced)
 
-    patch(Catalog, "_check_quota", check_the_unpinned)
+    patch(Catalog, "check_quota", check_the_unpinned)
 
 
 def charge_for_the_replaced_version_too(patch):
-    check = Catalog._check_quota
-    patch(Catalog, "_check_quota", lambda self, owner, size_bytes, replaced: check(self, owner, size_bytes, None))
+    check = Catalog.check_quota
+    patch(Catalog, "check_quota", lambda self, owner, size_bytes, replaced: check(self, owner, size_bytes, None))
 
 
 def never_refund_a_deleted_adapter(patch):

@@ -18,7 +18,11 @@ def changes(engine, adapters):
         lambda: engine.upload_adapter(adapters[0], lora_task_id=1, name="a"),
         lambda: engine.pin_adapter(1, Tier.HOST),
         lambda: engine.upload_adapter(adapters[1], lora_task_id=1, replace=True),
+        lambda: engine.rollback_adapter(1),
+        lambda: engine.rollback_adapter(1),
         lambda: engine.upload_adapter(adapters[2], lora_task_id=2, name="a", replace=True),  # the name moves
+        lambda: engine.rename_adapter(1, "a", replace=True),
+        lambda: engine.rename_adapter(2, "a", replace=True),
         lambda: engine.delete_adapter(2),  # and does not fall back
         lambda: engine.upload_adapter(adapters[1], lora_task_id=1, name="b"),
         lambda: engine.unpin_adapter(1),
@@ -75,7 +79,7 @@ def lose_power_everywhere(model, adapters, tmp_path, monkeypatch, forgotten_sync
     disk = Disk(tmp_path / "disk", tmp_path / "recovered", forgotten_sync)
     monkeypatch.setattr(files, "_sync", disk.fsync)
     try:
-        with open_engine(model, disk.root / "store") as engine:
+        with open_engine(model, disk.root / "store", keep_versions=1) as engine:
             for change in changes(engine, adapters)[:count]:
                 before, disk.outcomes = served(engine), []
                 change()
@@ -116,7 +120,7 @@ def test_a_change_that_fails_at_any_point_is_neither_served_nor_stored(start, fo
             raise OSError(errno.EIO, "Input/output error")
         real(*arguments)
 
-    with start() as engine:
+    with start(keep_versions=1) as engine:
         for change in changes(engine, adapters):
             before = served(engine)
             for failing in itertools.count():  # noqa: B007

@@ -19,6 +19,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(unquote(path))
         asked = re.fullmatch(rf"(?:/api/models)?/{REPOSITORY}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         kind, revision, file = asked.groups() if asked else (None, "none", None)
+        if path == "/api/models" and f"author={REPOSITORY.partition('/')[0]}" in self.path:
+            kind, revision = "search", "main"
         commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in self.server.revisions}
         revision = unquote(revision or "main")
         name = next((name for name, commit in commits.items() if revision in (name, commit)), None)
@@ -34,8 +36,9 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "tree":
             listing = [{"type": "file", "path": each, "size": len(files[each]), "oid": ids[each]} for each in files]
         else:
-            listing = {"id": REPOSITORY, "sha": commits[name], "siblings": [{"rfilename": each} for each in files]}
-        self.answer(200, json.dumps(listing).encode(), {})
+            siblings = [{"rfilename": each, "size": len(files[each]), "blobId": ids[each]} for each in files]
+            listing = {"id": REPOSITORY, "sha": commits[name], "siblings": siblings}
+        self.answer(200, json.dumps([listing] if kind == "search" else listing).encode(), {})
 
     do_HEAD = do_GET
 

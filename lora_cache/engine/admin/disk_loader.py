@@ -1,4 +1,4 @@
-"""Brings stored adapters into the host tier. The engine's thread only reserves the bytes; other threads read."""
+"""Brings stored and fetched adapters into the host tier. The engine's thread reserves the bytes; others fill them."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
+from lora_cache.engine.sourcing.staging import Staging
 from lora_cache.errors import LoraCacheError, ResourceExhaustedError
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.store.store import DamagedError, Store
@@ -28,13 +29,15 @@ class DiskLoader:
         loop: Loop,
         catalog: Catalog,
         queue: DiskQueue,
-        store: Store,
+        store: Store | None,
+        staging: Staging | None,
         models: Sequence[ServedModel],
         catch_up: Callable[[], None],
         threads: Executor | None = None,
     ) -> None:
         self._loop, self._catalog, self._queue = loop, catalog, queue
         self._store, self._models, self._catch_up = store, models, catch_up
+        self._staging = staging
         self._reads: dict[AdapterVersion, Future[None]] = {}
         self._threads = threads or ThreadPoolExecutor(MAX_READS + 1, "lora-cache store")
 
@@ -45,16 +48,18 @@ class DiskLoader:
         if self._queue.requests:
             self._queue.start_reads(MAX_READS - len(self._reads), lambda version: self._try_to_read(version, now))
         # Pins are read one at a time and after the requests, so that many do not slow a server that has just started.
-        if not self._reads and (pinned := next(iter(self._catalog.pins.to_read), None)):
+        if not self._reads and (pinned := next((e for e in self._catalog.pins.to_read if not e.fetching), None)):
             self._try_to_read(pinned, now)
         for record in self._catalog.residency.take_retired():
+            assert self._store
             self._threads.submit(self._store.remove_folder, record.folder)
 
     def read(self, version: AdapterVersion, now: float) -> Future[None] | None:
         """Returns the version's read, if any. It starts one if the version has no host bytes, or else raises."""
         if not version.on_host:
             views = self.reserve(version, now)
-            self._reads[version] = self._threads.submit(self.fill, version, views)
+            fetched = self._staging.take(version) if self._staging and version.origin else None
+            self._reads[version] = self._threads.submit(self.fill, version, views, fetched)
         return self._reads.get(version)
 
     def reserve(self, version: AdapterVersion, now: float) -> list[memoryview]:
@@ -62,30 +67,32 @@ class DiskLoader:
         return self._loop.host_views(version.extents)
 
     def fill(self, version: AdapterVersion, views: list[memoryview], upload: PreparedAdapter | None = None) -> None:
-        """Fills the bytes that `reserve` gave, from the store or from an upload that is still at hand."""
-        assert version.record
+        """Fills the bytes that `reserve` gave, from the store or from an upload or a fetch that is at hand."""
         started = self._loop.clock()
         try:
             if upload:
                 upload.write_to(views)
             description = upload.description if upload else self._read_files(version, views)
         except BaseException as cause:
-            error = unreadable(version.lora_task_id, version.record.name, cause)
+            error = unreadable(version.lora_task_id, version.record.name if version.record else "", cause)
             self._loop.call(lambda _: self._abort(version, error))
             raise error if isinstance(cause, Exception) else cause from None
+        finally:
+            if upload and version.origin:
+                upload.close()
 
         def finish(now: float) -> None:
-            if self._reads.pop(version, None):
+            if self._reads.pop(version, None) and not version.origin:
                 self._loop.timings.disk_read.observe(now - started)
             self._catalog.finish_read(version, description)
             self._queue.arrived(version)
-            if upload:
+            if upload and not version.origin:
                 self._catalog.residency.evict_first(version)
 
         self._loop.call(finish)
 
     def _read_files(self, version: AdapterVersion, views: list[memoryview]) -> AdapterDescription:
-        assert version.record
+        assert version.record and self._store
         try:
             return self._models[version.model_index].read_adapter(self._store.files(version.record), views)
         except Exception:
@@ -99,6 +106,8 @@ class DiskLoader:
         except LoraCacheError as error:  # pins have taken the room since the read was asked for
             self._catalog.pins.read_failed(version)
             self._fail_requests(version, error)
+            return True
+        if self._staging and version.origin and not (version.on_host or self._staging.has_or_fetches(version)):
             return True
         try:
             self.read(version, now)

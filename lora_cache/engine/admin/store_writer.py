@@ -46,7 +46,7 @@ class StoreWriter:
         task_id = self._loop.call(
             lambda _: catalog.id_for_upload(description, model, upload.lora_task_id, name, upload.owner)
         )
-        old = catalog.names.version(task_id)  # only the holder of the lock changes it
+        old = catalog.names.uploaded(task_id)  # only the holder of the lock changes it
         same, intact = self._compare(old, description.digest) if old and not upload.replace else (False, False)
         version = old if old and old.model is model and same and intact else AdapterVersion(task_id, description, model)
         earlier: Sequence[AdapterVersion]

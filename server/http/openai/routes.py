@@ -41,12 +41,13 @@ class OpenAiRoutes:
         return Answer(self._context, parsed, len(body), choice_kind, self._spellings)
 
     async def list_models(self, request: Request) -> Response:
-        context, models, after = self._context, list(map(self._describe_base, self._bases)), None
+        context, models = self._context, list(map(self._describe_base, self._bases))
         # The adapters are fetched in pages, because no step runs while the engine's thread lists them.
-        while page := await context.run_adapter_call(context.engine.list_adapters, after=after, limit=MAX_PAGE_SIZE):
+        page, warnings = await context.list_adapters(after=None, limit=MAX_PAGE_SIZE)
+        while page:
             models += map(self._describe_adapter, page)
-            after = page[-1].lora_task_id
-        return json_reply({"object": "list", "data": models})
+            page, _ = await context.list_adapters(after=page[-1].lora_task_id, limit=MAX_PAGE_SIZE)
+        return json_reply({"object": "list", "data": models} | ({"warnings": warnings} if warnings else {}))
 
     async def get_model(self, request: Request) -> Response:
         if (name := request.path_params["name"]) in self._bases:
@@ -66,4 +67,6 @@ class OpenAiRoutes:
 
     def _describe_adapter(self, adapter: Adapter) -> dict[str, Any]:
         name = model_name_of(self._context.engine, adapter)
+        if not adapter.model:  # It has not been fetched from its source, and could be for any of several models.
+            return self._describe_base(next(iter(self._bases))) | {"id": name, "root": None, "max_model_len": None}
         return self._describe_base(adapter.model) | {"id": name, "parent": adapter.model}

@@ -38,7 +38,7 @@ FOLDER = Path(os.environ["TEST_FOLDER"])
 GIVEN = SimpleNamespace(**json.loads((FOLDER / "given.json").read_text()))
 FIRST, SECOND = map(Path, GIVEN.adapters)
 API_KEY, ADMIN_KEY = os.environ["LORA_CACHE_API_KEY"], os.environ["LORA_CACHE_ADMIN_KEY"]
-TENANTS = FOLDER / "tenants.toml"
+TENANTS, SOURCE = FOLDER / "tenants.toml", FOLDER / "source"
 ADAPTER_BYTES = 59_392
 ON_DEVICE = 40  # of GIVEN.large, whose rank is eight times as high
 
@@ -47,7 +47,9 @@ ON_DEVICE = 40  # of GIVEN.large, whose rank is eight times as high
 def ray():
     sizes = {"device_cache": ON_DEVICE * 8 * ADAPTER_BYTES + 2**16, "host_cache": "64MiB", "watermark": 0}
     TENANTS.write_text('[tenants.acme]\nadmin_keys = ["key-of-acme"]\n')
-    with deployment(FOLDER, model=GIVEN.model, tenants=str(TENANTS), **sizes) as running:
+    SOURCE.mkdir()
+    args = {"tenants": str(TENANTS), "keep_versions": 1, "adapter_source": str(SOURCE), "adapter_source_refresh": 1}
+    with deployment(FOLDER, model=GIVEN.model, **args, **sizes) as running:
         yield running
     print(running.log.read_text()[-3000:])
 
@@ -130,6 +132,27 @@ def test_a_key_names_its_tenant_and_a_changed_file_reaches_every_process(ray, re
         assert "beta" not in web.get("/metrics").text
         acme.delete_adapter(7)
         beta.delete_adapter(7)
+
+
+def test_a_sources_adapter_is_fetched_by_one_replica_and_has_one_id_on_all(ray, client, replicas):
+    shutil.copytree(FIRST, SOURCE / "team" / "sql")
+    assert [is_peft(answer(client, "team/sql"), FIRST) for _ in range(4)] == [True] * 4
+    assert sorted(each.stats().host.adapter_bytes for each in replicas) == [0, ADAPTER_BYTES]
+    task_id = client.get_adapter("team/sql").lora_task_id
+    assert all(is_peft(answer(each, task_id), FIRST) for each in replicas)
+    assert "team/sql" in [each.id for each in openai_client(ray, API_KEY).models.list()]
+    shutil.rmtree(SOURCE / "team")
+    wait_until(lambda: not any(each.list_adapters() for each in replicas))
+
+
+def test_a_rollback_and_a_rename_reach_all(ray, client, replicas):
+    first, second = (client.upload_adapter(each, name="old", replace=True) for each in (FIRST, SECOND))
+    assert web_client(ray, API_KEY).post("/v1/adapters/old/rollback").status_code == 403
+    assert web_client(ray, ADMIN_KEY).post("/v1/adapters/old/rollback").json()["digest"] == first.digest
+    client.rename_adapter("old", "new")
+    for each in (client, *replicas):
+        assert [version.digest for version in each.adapter_history("new")] == [first.digest, second.digest]
+        assert is_peft(answer(each, "new"), FIRST)
 
 
 def test_one_upload_serves_all_and_a_replace_and_a_delete_reach_all(ray, client, replicas):

@@ -1,4 +1,4 @@
-"""Decides which of several base models an adapter on the command line is for."""
+"""Decides which of several base models an adapter is for, when nobody has said."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
