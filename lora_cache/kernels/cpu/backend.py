@@ -282,7 +282,7 @@ class CpuKernels(Kernels[Rows]):
 
     def _packed_record(self, matrix: PackedMatrix) -> int:
         tables = {name: self._address(getattr(matrix, name)) for name in ("codes", "scales", "zeros", "order")}
-        record = _filled(records.PACKED, groups=matrix.packing.groups, group_size=matrix.packing.group_size, **tables)
+        record = _filled(records.PACKED, groups=matrix.packing.groups, **tables)
         self._kept_alive.append(record)
         return int(record.ctypes.data)
 

@@ -3,14 +3,13 @@
 They go straight from IR to machine code, which takes a fraction of a second, and Numba's kernels call them by address.
 Every argument is an int64, and the first is the address of a `records.PACKED`.
 
-A step's weights are unpacked once, and stay in registers while all the rows go past. So unpacking costs little in a
-large batch, and a row is summed in one order whatever the batch.
+For one row, the weights are unpacked in registers. For several, each step's weights are unpacked once, and all the rows
+go past them. Either way a row is summed in the same order, so its result does not depend on the batch.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -19,19 +18,18 @@ from numba.core import cgutils
 from torch import Tensor
 
 from lora_cache.kernels.cpu import records
-from lora_cache.kernels.cpu.packed_arithmetic import ROUNDED_WORDS, STEP_WORDS, Arithmetic, Exact, Integers, Weights
+from lora_cache.kernels.cpu.packed_arithmetic import Arithmetic, Exact, Integers, Weights, rounded_words
 from lora_cache.kernels.cpu.primitives import F32, I8, I32, I64, emit_prefetch, load_widened
 from lora_cache.kernels.cpu.sgmv import LINE_BYTES
 from lora_cache.kernels.cpu.tiles import PACE_BITS, PANEL_COLUMNS
-from lora_cache.kernels.cpu.vectors import FEATURES, LANES, VECTOR, WORDS, fma, target_machine
+from lora_cache.kernels.cpu.vectors import LANES, VECTOR, WORDS, fma, target_machine
 from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import GROUP_UNIT, ModelSpec, Packing
 
-# A step's weights for this many vectors of outputs fill half of the registers.
-_VECTORS = 2 if LANES == 16 or "neon" in FEATURES else 1
-_ROUND_ROWS = 4
-LISTED_PREFETCHES = 4 if LANES == 16 else 1  # Each round of rows prefetches this many of the listed cache lines.
-_AHEAD_BYTES = 4096  # The codes are prefetched this far ahead.
+_COLUMNS = range(0, PANEL_COLUMNS, LANES)  # These are the first outputs of a panel's vectors.
+ROUND_ROWS = 4  # This many rows share each load of a weight.
+LISTED_PREFETCHES = PANEL_COLUMNS // 4  # Each round of rows prefetches this many of the listed cache lines.
+_AHEAD_BYTES, _AHEAD_GROUPS = 2048, 16  # The codes and the scales are prefetched this far ahead.
 
 
 class PackedKernels(NamedTuple):
@@ -72,13 +70,13 @@ def pack_panels(weight: Tensor, packed: Tensor) -> None:
 def prepared_words(spec: ModelSpec, packing: Packing) -> int:
     """Returns the 32-bit words that `prepare_input` writes for a row, or zero if the input needs no preparing."""
     if spec.rounds_inputs(packing):
-        return packing.columns // GROUP_UNIT * ROUNDED_WORDS
+        return packing.columns // GROUP_UNIT * rounded_words(packing)
     return packing.columns if packing.gathers else 0
 
 
 def packed_kernels(packing: Packing, in_integers: bool) -> PackedKernels:
-    """Packings that differ only in their sizes share their functions."""
-    return _compiled(replace(packing, columns=GROUP_UNIT, group_size=GROUP_UNIT), in_integers)
+    """Packings that differ only in their number of groups share their functions."""
+    return _compiled(replace(packing, columns=packing.group_size), in_integers)
 
 
 @cache
@@ -90,7 +88,7 @@ def _compiled(packing: Packing, in_integers: bool) -> PackedKernels:
 
 
 def write_module(packing: Packing, in_integers: bool) -> Any:
-    """Returns the IR of a packing's functions. They take its sizes from their record, not from `packing`."""
+    """Returns the IR of a packing's functions. They take the number of groups from their record."""
     module = ir.Module()
     for method in (_Writer.multiply, _Writer.prepare_input, _Writer.read_row):
         arguments = [I64] * method.__code__.co_argcount
@@ -99,7 +97,10 @@ def write_module(packing: Packing, in_integers: bool) -> Any:
         record, *others = function.args
         method(_Writer(builder, (Integers if in_integers else Exact)(builder, packing), record), *others)
         builder.ret_void()
-    return binding.parse_assembly(str(module))
+    parsed, passes = binding.parse_assembly(str(module)), binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # This moves variables to registers. Other passes would only reorder the sums.
+    passes.run(parsed, binding.create_pass_builder(target_machine(), binding.create_pipeline_tuning_options()))
+    return parsed
 
 
 class _Writer:
@@ -109,70 +110,32 @@ class _Writer:
         self._builder, self._arithmetic, self._packing = builder, arithmetic, arithmetic.packing
 
         def field(name: str) -> Any:
-            return builder.load(
-                builder.inttoptr(builder.add(record, I64(records.PACKED.fields[name][1])), I64.as_pointer())
-            )
+            return builder.load(self._pointer(builder.add(record, I64(records.PACKED.fields[name][1])), I64))
 
         scale_type = ir.HalfType() if self._packing.scale_dtype == "float16" else F32
-        self._codes, self._order = (builder.inttoptr(field(name), I32.as_pointer()) for name in ("codes", "order"))
-        self._scales = builder.inttoptr(field("scales"), scale_type.as_pointer())
-        self._zeros = builder.inttoptr(field("zeros"), I8.as_pointer())
-        self._groups, self._group_size = field("groups"), field("group_size")
+        self._codes, self._order = self._pointer(field("codes"), I32), self._pointer(field("order"), I32)
+        self._scales, self._zeros = self._pointer(field("scales"), scale_type), self._pointer(field("zeros"), I8)
+        self._groups = field("groups")
 
     def multiply(
         self, panel: Any, rows: Any, x: Any, x_stride: Any, y: Any, y_stride: Any, lines: Any, count: Any
     ) -> None:
         """y[:rows, :PANEL_COLUMNS] = x[:rows] @ panel.
 
-        Meanwhile it prefetches the `count` addresses at `lines`, evenly. LISTED_PREFETCHES more must follow them.
+        With several rows, it meanwhile prefetches the `count` addresses at `lines`. LISTED_PREFETCHES more must follow.
         """
-        builder, arithmetic = self._builder, self._arithmetic
-        x, y = (builder.inttoptr(address, F32.as_pointer()) for address in (x, y))
-        lines = builder.inttoptr(lines, I8.as_pointer().as_pointer())
-        with cgutils.for_range(builder, rows) as row:
-            for first in range(0, PANEL_COLUMNS, LANES):
-                builder.store(VECTOR(None), self._vector_at(self._row(y, y_stride, row.index), first), align=4)
-
-        rounds = builder.udiv(rows, I64(_ROUND_ROWS))
-        passes = range(0, PANEL_COLUMNS, _VECTORS * LANES)
-        steps = builder.mul(self._groups, builder.udiv(self._group_size, I64(arithmetic.step_inputs)))
-        all_rounds = builder.add(builder.mul(builder.mul(steps, rounds), I64(len(passes))), I64(1))
-        pace = builder.udiv(builder.shl(count, I64(PACE_BITS)), all_rounds)
-        progress = cgutils.alloca_once_value(builder, I64(0))
-
-        def prefetch_listed() -> None:
-            done = builder.load(progress)
-            upcoming = builder.gep(lines, [builder.lshr(done, I64(PACE_BITS))])
-            for line in range(LISTED_PREFETCHES):
-                emit_prefetch(builder, builder.load(builder.gep(upcoming, [I64(line)])))
-            builder.store(builder.add(done, pace), progress)
-
-        def add(rows: list[Any], inputs: Any, columns: range, weights: list[Weights]) -> None:
-            terms = arithmetic.multiply([self._row(inputs, x_stride, row) for row in rows], weights)
-            for (row, column), (total, factor) in zip(product(rows, columns), terms, strict=True):
-                place = self._vector_at(self._row(y, y_stride, row), column)
-                builder.store(fma(builder, total, factor, builder.load(place, align=4)), place, align=4)
-
-        for step, group, codes in self._steps(panel, arithmetic):
-            self._prefetch_weights(group, codes)
-            inputs = builder.gep(x, [builder.mul(step, I64(arithmetic.input_words))])
-            for first in passes:
-                columns = range(first, first + _VECTORS * LANES, LANES)
-                weights = [self._load(arithmetic, group, codes, column) for column in columns]
-                with cgutils.for_range(builder, rounds) as loop:
-                    prefetch_listed()
-                    row = builder.mul(loop.index, I64(_ROUND_ROWS))
-                    add([builder.add(row, I64(each)) for each in range(_ROUND_ROWS)], inputs, columns, weights)
-                with cgutils.for_range(builder, rows, start=builder.mul(rounds, I64(_ROUND_ROWS))) as loop:
-                    add([loop.index], inputs, columns, weights)
+        builder, x, y = self._builder, self._pointer(x, F32), self._pointer(y, F32)
+        with builder.if_else(builder.icmp_signed("==", rows, I64(1))) as (one_row, several_rows):
+            with one_row:
+                self._multiply_row(panel, x, y)
+            with several_rows:
+                self._multiply_rows(panel, rows, x, x_stride, y, y_stride, lines, count)
 
     def prepare_input(self, x: Any, target: Any) -> None:
         """Writes one row of x as `multiply` reads it: in the order of the matrix's columns, and rounded if need be."""
         builder, arithmetic, unit = self._builder, self._arithmetic, ir.VectorType(F32, GROUP_UNIT)
-        x, target = (builder.inttoptr(address, F32.as_pointer()) for address in (x, target))
-        with cgutils.for_range(
-            builder, builder.udiv(builder.mul(self._groups, self._group_size), I64(GROUP_UNIT))
-        ) as loop:
+        x, target = self._pointer(x, F32), self._pointer(target, F32)
+        with cgutils.for_range(builder, self._count(GROUP_UNIT)) as loop:
             first = builder.mul(loop.index, I64(GROUP_UNIT))
             if self._packing.gathers:
                 values = unit(None)
@@ -182,7 +145,7 @@ class _Writer:
             else:
                 values = load_widened(builder, builder.gep(x, [first]), GROUP_UNIT)
             if isinstance(arithmetic, Integers):
-                arithmetic.round(values, builder.gep(target, [builder.mul(loop.index, I64(ROUNDED_WORDS))]))
+                arithmetic.round(values, self._at(target, I64(arithmetic.input_words), loop.index))
             else:
                 builder.store(values, builder.bitcast(builder.gep(target, [first]), unit.as_pointer()), align=4)
 
@@ -190,28 +153,90 @@ class _Writer:
         """y[:columns] = W[row]"""
         builder, exact = self._builder, Exact(self._builder, self._packing)
         panel, column = builder.udiv(row, I64(PANEL_COLUMNS)), builder.urem(row, I64(PANEL_COLUMNS))
-        y = builder.inttoptr(y, F32.as_pointer())
         for step, group, codes in self._steps(panel, exact):
             # The row is the first lane. The others may read past the panel, and are discarded.
             weights, scales, _ = self._load(exact, builder.add(group, column), builder.gep(codes, [column]), 0)
-            for index, weight in enumerate(weights):
-                place = builder.gep(y, [builder.add(builder.mul(step, I64(STEP_WORDS)), I64(index))])
-                builder.store(builder.extract_element(builder.fmul(weight, scales), I32(0)), place)
+            target = self._at(self._pointer(y, F32), I64(exact.step_inputs), step)
+            for index in range(exact.step_inputs):
+                value = builder.extract_element(builder.fmul(weights(index), scales), I32(0))
+                builder.store(value, builder.gep(target, [I64(index)]))
+
+    def _multiply_row(self, panel: Any, x: Any, y: Any) -> None:
+        builder = self._builder
+        totals = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in _COLUMNS]
+        for inputs, weights in self._weights_by_step(panel, x):
+            self._add(totals, [inputs], weights)
+        for total, place in zip(totals, self._vectors(y), strict=True):
+            builder.store(builder.load(total), place, align=4)
+
+    def _multiply_rows(
+        self, panel: Any, rows: Any, x: Any, x_stride: Any, y: Any, y_stride: Any, lines: Any, count: Any
+    ) -> None:
+        builder, lines = self._builder, self._pointer(lines, I8.as_pointer())
+        with cgutils.for_range(builder, rows) as row:
+            for place in self._vectors(self._at(y, y_stride, row.index)):
+                builder.store(VECTOR(None), place, align=4)
+
+        rounds = builder.udiv(rows, I64(ROUND_ROWS))
+        all_rounds = builder.add(builder.mul(self._count(self._arithmetic.step_inputs), rounds), I64(1))
+        pace = builder.udiv(builder.shl(count, I64(PACE_BITS)), all_rounds)
+        progress = cgutils.alloca_once_value(builder, I64(0))
+
+        def prefetch_listed() -> None:
+            with builder.if_then(builder.icmp_signed("!=", count, I64(0))):
+                upcoming = builder.gep(lines, [builder.lshr(builder.load(progress), I64(PACE_BITS))])
+                for line in range(LISTED_PREFETCHES):
+                    emit_prefetch(builder, builder.load(builder.gep(upcoming, [I64(line)])))
+                builder.store(builder.add(builder.load(progress), pace), progress)
+
+        def add(first_row: Any, size: int, inputs: Any, weights: list[Weights]) -> None:
+            rows = [builder.add(first_row, I64(each)) for each in range(size)]
+            places = [place for row in rows for place in self._vectors(self._at(y, y_stride, row))]
+            self._add(places, [self._at(inputs, x_stride, row) for row in rows], weights)
+
+        for inputs, packed in self._weights_by_step(panel, x):
+            weights = list(map(self._staged, packed))
+            with cgutils.for_range(builder, rounds) as loop:
+                prefetch_listed()
+                add(builder.mul(loop.index, I64(ROUND_ROWS)), ROUND_ROWS, inputs, weights)
+            with cgutils.for_range(builder, rows, start=builder.mul(rounds, I64(ROUND_ROWS))) as loop:
+                add(loop.index, 1, inputs, weights)
+
+    def _add(self, places: list[Any], rows: list[Any], weights: list[Weights]) -> None:
+        """Adds one step's products to the vectors at `places`."""
+        builder = self._builder
+        for place, (total, factor) in zip(places, self._arithmetic.multiply(rows, weights), strict=True):
+            builder.store(fma(builder, total, factor, builder.load(place, align=4)), place, align=4)
+
+    def _staged(self, weights: Weights) -> Weights:
+        """Unpacks a step's weights to the stack, which leaves the registers to the sums of several rows."""
+        builder, places = self._builder, []
+        for index in range(self._arithmetic.step_vectors):
+            vector = weights.unpacked(index)
+            # Going through an integer keeps LLVM from moving the vector back to a register.
+            places.append(self._pointer(builder.ptrtoint(cgutils.alloca_once(builder, vector.type), I64), vector.type))
+            builder.store(vector, places[-1])
+        return weights._replace(unpacked=lambda index: builder.load(places[index]))
+
+    def _weights_by_step(self, panel: Any, x: Any) -> Iterator[tuple[Any, list[Weights]]]:
+        """Writes a loop over a panel, and yields once inside it: the step's inputs in x, and its weights."""
+        builder, arithmetic = self._builder, self._arithmetic
+        for step, group, codes in self._steps(panel, arithmetic):
+            for line in range(0, 4 * arithmetic.code_words * PANEL_COLUMNS, LINE_BYTES):
+                emit_prefetch(builder, builder.gep(codes, [I64((_AHEAD_BYTES + line) // 4)]))
+            emit_prefetch(builder, builder.gep(self._scales, [builder.add(group, I64(_AHEAD_GROUPS * PANEL_COLUMNS))]))
+            weights = [self._load(arithmetic, group, codes, column) for column in _COLUMNS]
+            yield self._at(x, I64(arithmetic.input_words), step), weights
 
     def _steps(self, panel: Any, arithmetic: Arithmetic) -> Iterator[tuple[Any, Any, Any]]:
         """Writes a loop over a panel, and yields once inside it: the step, its scales' offset, and its codes."""
-        builder = self._builder
-        group_steps = builder.udiv(self._group_size, I64(arithmetic.step_inputs))
-        first_group = builder.mul(panel, self._groups)
-        step_words = I64(self._step_words(arithmetic) * PANEL_COLUMNS)
-        codes = builder.gep(self._codes, [builder.mul(builder.mul(first_group, group_steps), step_words)])
-        with cgutils.for_range(builder, self._groups) as groups, cgutils.for_range(builder, group_steps) as steps:
-            step = builder.add(builder.mul(groups.index, group_steps), steps.index)
-            group = builder.mul(builder.add(first_group, groups.index), I64(PANEL_COLUMNS))
-            yield step, group, builder.gep(codes, [builder.mul(step, step_words)])
-
-    def _step_words(self, arithmetic: Arithmetic) -> int:
-        return arithmetic.step_inputs * self._packing.bits // 32
+        builder, steps = self._builder, self._count(arithmetic.step_inputs)
+        step_words, first_group = I64(arithmetic.code_words * PANEL_COLUMNS), builder.mul(panel, self._groups)
+        codes = self._at(self._codes, step_words, builder.mul(panel, steps))
+        with cgutils.for_range(builder, steps) as loop:
+            group = builder.udiv(loop.index, I64(self._packing.group_size // arithmetic.step_inputs))
+            offset = builder.mul(builder.add(first_group, group), I64(PANEL_COLUMNS))
+            yield loop.index, offset, self._at(codes, step_words, loop.index)
 
     def _load(self, arithmetic: Arithmetic, group: Any, codes: Any, column: int) -> Weights:
         """Returns one step's weights, scales and zero points, for a vector of the panel's outputs."""
@@ -219,22 +244,27 @@ class _Writer:
         if self._packing.has_zeros:
             stored = builder.bitcast(builder.gep(self._zeros, [place]), ir.VectorType(I8, LANES).as_pointer())
             zeros = builder.uitofp(builder.load(stored, align=1), VECTOR)
-        places = (
-            builder.gep(codes, [I64(word * PANEL_COLUMNS + column)]) for word in range(self._step_words(arithmetic))
-        )
-        words = [builder.load(builder.bitcast(each, WORDS.as_pointer()), align=4) for each in places]
-        scales = load_widened(builder, builder.gep(self._scales, [place]), LANES)
-        return Weights(arithmetic.unpack(words, zeros), scales, zeros)
 
-    def _prefetch_weights(self, group: Any, codes: Any) -> None:
-        builder, step_bytes = self._builder, 4 * self._step_words(self._arithmetic) * PANEL_COLUMNS
-        for line in range(0, step_bytes, LINE_BYTES):
-            emit_prefetch(builder, builder.gep(codes, [I64((_AHEAD_BYTES + line) // 4)]))
-        later_group = builder.add(group, I64(8 * PANEL_COLUMNS))
-        emit_prefetch(builder, builder.gep(self._scales, [later_group]))
+        @cache
+        def words(word: int) -> Any:
+            pointer = builder.gep(codes, [I64(word * PANEL_COLUMNS + column)])
+            return builder.load(builder.bitcast(pointer, WORDS.as_pointer()), align=4)
 
-    def _row(self, base: Any, stride: Any, row: Any) -> Any:
-        return self._builder.gep(base, [self._builder.mul(row, stride)])
+        def unpacked(index: int) -> Any:
+            word, part = divmod(index, arithmetic.step_vectors // arithmetic.code_words)
+            return arithmetic.unpack(words(word), part, zeros)
 
-    def _vector_at(self, row: Any, column: int) -> Any:
-        return self._builder.bitcast(self._builder.gep(row, [I64(column)]), VECTOR.as_pointer())
+        return Weights(unpacked, load_widened(builder, builder.gep(self._scales, [place]), LANES), zeros)
+
+    def _count(self, inputs: int) -> Any:
+        """Returns how many runs of this many inputs a row has."""
+        return self._builder.mul(self._groups, I64(self._packing.group_size // inputs))
+
+    def _pointer(self, address: Any, kind: Any) -> Any:
+        return self._builder.inttoptr(address, kind.as_pointer())
+
+    def _at(self, base: Any, stride: Any, index: Any) -> Any:
+        return self._builder.gep(base, [self._builder.mul(index, stride)])
+
+    def _vectors(self, row: Any) -> list[Any]:
+        return [self._builder.bitcast(self._builder.gep(row, [I64(each)]), VECTOR.as_pointer()) for each in _COLUMNS]

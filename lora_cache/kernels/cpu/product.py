@@ -4,7 +4,7 @@ The matmul is bound by arithmetic, and the adapters are bound by memory. So each
 task's weights and a share of the next adapter. The two costs then overlap instead of adding up.
 """
 
-from lora_cache.kernels.cpu.packed import LISTED_PREFETCHES
+from lora_cache.kernels.cpu.packed import LISTED_PREFETCHES, ROUND_ROWS
 from lora_cache.kernels.cpu.primitives import Pointer, address_of, call_address, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import LOOK_UP, Record
 from lora_cache.kernels.cpu.sgmv import SGMV_SCRATCH_BYTES, apply_adapter, list_adapter_lines, list_lines
@@ -21,14 +21,14 @@ from lora_cache.step.batch import SEGMENT_COLUMNS
 
 _ROW_BLOCK_VALUES = 1 << 16  # This many values of x should stay in the L2 cache while the weight panels stream past.
 _MAX_LISTED_LINES = 8192
-PRODUCT_SCRATCH_BYTES = SGMV_SCRATCH_BYTES + 8 * (_MAX_LISTED_LINES + UNROLL)
+PRODUCT_SCRATCH_BYTES = SGMV_SCRATCH_BYTES + 8 * (_MAX_LISTED_LINES + max(UNROLL, LISTED_PREFETCHES))
 
 
 @kernel
 def _task_grid(phase: Record, rows: int) -> tuple[int, int, int]:
     """Returns the number of panels in a task, of tasks across the outputs, and of blocks of rows."""
-    width = WIDE if rows == 1 and not phase.packed.multiply else 1
-    block_rows = max(8 * PANEL_ROWS, _ROW_BLOCK_VALUES // phase.linear.inputs)
+    width = WIDE if rows == 1 else 1
+    block_rows = max(8 * PANEL_ROWS, _ROW_BLOCK_VALUES // phase.prepared.stride)
     return width, -(-phase.linear.outputs // (width * PANEL_COLUMNS)), -(-rows // block_rows)
 
 
@@ -74,9 +74,11 @@ def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, 
 def _multiply_packed(
     phase: Record, step: Record, rows: Record, task: int, tasks: int, arena: Pointer, lines: Pointer
 ) -> None:  # fmt: skip
-    _, across, blocks = _task_grid(phase, rows.count)
-    block, panel = divmod(task, across)
-    row, end_row = rows.count * block // blocks, rows.count * (block + 1) // blocks
+    width, across, blocks = _task_grid(phase, rows.count)
+    block, first_panel = task // across, task % across * width
+    # A block has whole rounds of rows, because the rows that are left over are slower.
+    rounds = -(-rows.count // ROUND_ROWS)
+    row, end_row = rounds * block // blocks * ROUND_ROWS, min(rows.count, rounds * (block + 1) // blocks * ROUND_ROWS)
     start = task * rows.tile_count + tasks
     count = list_adapter_lines(
         phase, step, rows, arena, start, start + rows.tile_count, tasks, lines, 0, _MAX_LISTED_LINES
@@ -85,11 +87,12 @@ def _multiply_packed(
         lines[slot] = address_of(lines)
     source, product = phase.prepared, phase.product
     x = floats(source.address) + row * source.stride
-    y = floats(product.address) + (row * product.stride + panel * PANEL_COLUMNS)
-    call_address(
-        phase.packed.multiply, phase.linear.weight, panel, end_row - row, address_of(x), source.stride,
-        address_of(y), product.stride, address_of(lines), count,
-    )  # fmt: skip
+    for panel in range(first_panel, min(first_panel + width, -(-phase.linear.outputs // PANEL_COLUMNS))):
+        y = floats(product.address) + (row * product.stride + panel * PANEL_COLUMNS)
+        call_address(
+            phase.packed.multiply, phase.linear.weight, panel, end_row - row, address_of(x), source.stride,
+            address_of(y), product.stride, address_of(lines), count,
+        )  # fmt: skip
 
 
 @kernel

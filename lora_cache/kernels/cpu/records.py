@@ -25,7 +25,7 @@ NORM = _record("weight bias size index", "epsilon weight_offset")
 # `widths` is a table with one entry for each of the `modules`.
 LINEAR = _record("weight bias inputs outputs first_target modules widths")
 # A quantised matrix. Its `LINEAR.weight` is the address of this record.
-PACKED = _record("codes scales zeros order groups group_size")
+PACKED = _record("codes scales zeros order groups")
 # The addresses of its functions in packed.py. They are zero for a matrix of floats.
 PACKED_KERNELS = _record("multiply prepare_input read_row")
 

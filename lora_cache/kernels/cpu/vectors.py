@@ -28,7 +28,7 @@ def target_machine() -> Any:
 
 
 def constant(kind: Any, value: float) -> Any:
-    return kind([value] * LANES if isinstance(kind, ir.VectorType) else value)
+    return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
 
 
 def broadcast(builder: Any, value: Any) -> Any:

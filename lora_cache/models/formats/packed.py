@@ -20,7 +20,7 @@ _NF4 = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 # The levels of --quantize int4 lie closest together near zero, as weights do. They span six bits, so that processors
-# without VNNI can add four products in 16 bits.
+# without VNNI can add eight products in 16 bits.
 _INT4 = (-32, -26, -21, -17, -13, -9, -6, -3, 0, 3, 6, 10, 14, 18, 23, 29)
 _FP4_TWELFTHS = (0, 0.0625, 8, 12, 4, 6, 2, 3)
 

@@ -37,7 +37,7 @@ def check_functions(name, in_integers):
     matrix = example_matrix(name)
     packing, outputs, panels = matrix.packing, len(matrix.codes), in_panels(matrix, allocate_ram)
     functions, record = packed_kernels(packing, in_integers), np.zeros(1, records.PACKED)
-    record["groups"], record["group_size"] = packing.groups, packing.group_size
+    record["groups"] = packing.groups
     for table in ("codes", "scales", "zeros", "order"):
         record[table] = 0 if getattr(panels, table) is None else getattr(panels, table).data_ptr()
 
