@@ -63,6 +63,12 @@ class BlockTable:
             found.append(block)
         return found
 
+    def keys(self, blocks: int) -> list[bytes]:
+        """Returns the keys of this many leading blocks, whose tokens must all be known."""
+        if blocks:
+            self._key(blocks - 1)
+        return self._keys[1 : blocks + 1]
+
     def new_block(self) -> Entry:
         return Entry(self._piece_bytes, is_adapter=False, model_index=self._model_index)
 

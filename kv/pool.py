@@ -142,8 +142,7 @@ class Pool:
         if self._upload_is_waiting:
             return
         kv_room = self.host.ledger.capacity_bytes - self.host.ledger.adapters.size_bytes
-        margin = min(self.device.ledger.capacity_bytes * _SAVE_AHEAD_DEVICE_SHARE, kv_room * _SAVE_AHEAD_HOST_SHARE)
-        newly_cold = self.device.grow_cold_part(needed_bytes + int(margin))
+        newly_cold = self.device.grow_cold_part(needed_bytes + self.save_ahead_bytes(kv_room))
         # The newest blocks go first. They are the prefixes, and a suffix is useless without its prefix.
         blocks = [entry for entry in reversed(newly_cold) if not entry.is_adapter]
         already_saved = [block for block in blocks if block.on_host]
@@ -158,6 +157,11 @@ class Pool:
             self.host.unpin(block)
         if saves:
             self.copies.add(PendingCopy(saves, to_device=False))
+
+    def save_ahead_bytes(self, kv_room_bytes: int) -> int:
+        """Returns the margin of `save_ahead`, for a host tier that has this much room for KV."""
+        device_bytes = self.device.ledger.capacity_bytes
+        return int(min(device_bytes * _SAVE_AHEAD_DEVICE_SHARE, kv_room_bytes * _SAVE_AHEAD_HOST_SHARE))
 
     def take_transfers(self) -> Transfers:
         """Returns the moves and copies decided since the last call. Report each copy's end to `copy_finished`."""

@@ -233,6 +233,15 @@ class EntryStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HitRates:
+    """The shares of recent lookups that a tier of this size would have served. Each is 0 if there were none."""
+
+    capacity_bytes: int
+    adapter_hit_rate: float
+    kv_hit_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class TierStats:
     """adapter_bytes + kv_bytes + free_bytes == capacity_bytes, always."""
 
@@ -243,6 +252,7 @@ class TierStats:
     pinned_bytes: int
     adapters: EntryStats
     kv_blocks: EntryStats
+    hit_rates: tuple[HitRates, ...] = ()  # estimates, from a quarter to eight times its size; a tenant gets none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,6 +288,7 @@ class Eviction:
     tier: Tier
     seconds_ago: float
     reason: str
+    name: str = ""  # the adapter's name when it was evicted
 
 
 @dataclass(frozen=True, kw_only=True)

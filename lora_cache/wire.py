@@ -19,6 +19,7 @@ from lora_cache.messages import (
     EntryStats,
     Eviction,
     FinishReason,
+    HitRates,
     ModelStats,
     OutputFormat,
     Prompt,
@@ -338,7 +339,8 @@ def decode_usage(message: pb.GetUsageResponse) -> list[TenantUsage]:
 
 def encode_stats(stats: CacheStats) -> pb.CacheStats:
     def tier(stats: TierStats) -> dict[str, Any]:
-        return vars(stats) | {"adapters": vars(stats.adapters), "kv_blocks": vars(stats.kv_blocks)}
+        entries = {"adapters": vars(stats.adapters), "kv_blocks": vars(stats.kv_blocks)}
+        return vars(stats) | entries | {"hit_rates": [vars(point) for point in stats.hit_rates]}
 
     converted: dict[str, Any] = {
         "device": tier(stats.device),
@@ -353,7 +355,8 @@ def encode_stats(stats: CacheStats) -> pb.CacheStats:
 def decode_stats(message: pb.CacheStats) -> CacheStats:
     def tier(stats: pb.TierStats) -> TierStats:
         adapters, kv_blocks = _decode(EntryStats, stats.adapters), _decode(EntryStats, stats.kv_blocks)
-        return _decode(TierStats, stats, adapters=adapters, kv_blocks=kv_blocks)
+        hit_rates = tuple(_decode(HitRates, point) for point in stats.hit_rates)
+        return _decode(TierStats, stats, adapters=adapters, kv_blocks=kv_blocks, hit_rates=hit_rates)
 
     evictions = (_decode(Eviction, each, tier=decode_tier(each.tier)) for each in message.adapter_evictions)
     return _decode(

@@ -7,6 +7,7 @@ from kv.entry import Extent
 from kv.pool import Outcome, Pool
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.departures import Departures
+from lora_cache.catalog.forecast import Forecast
 from lora_cache.catalog.history import find_version, with_digest
 from lora_cache.catalog.names import AdapterSlot, Names, check_name
 from lora_cache.catalog.pins import Pins
@@ -36,7 +37,8 @@ class Catalog:
         self.models = models
         self.departures = Departures()
         self.names = Names(self.departures)
-        self.residency = Residency(pool)
+        self.forecast = Forecast(pool, min(model.block_bytes for model in models))
+        self.residency = Residency(pool, self.forecast)
         self.pins = Pins(pool, self.residency, max(model.block_bytes for model in models))
         self.host_upload: HostUpload | None = None
         self.has_store = False
@@ -124,6 +126,8 @@ class Catalog:
             self.pins.unpin(version.lora_task_id)
         self.pins.finish_replace(version)
         self.names.put(version, name, earlier)
+        if version not in before[:1]:
+            self.forecast.forget(version.lora_task_id)
         for old in before[:1]:
             self.residency.set_aside(old)
         for old in before[1:]:
@@ -146,6 +150,8 @@ class Catalog:
         slot = self.names.slot(lora_task_id, now)
         self.pins.unpin(lora_task_id)
         self.names.remove(lora_task_id, now, how, why)
+        if not why:
+            self.forecast.forget(lora_task_id)
         for version in (slot.version, *slot.earlier):
             self.residency.free_if_unused(version)
 
@@ -180,9 +186,7 @@ class Catalog:
             self.host_upload = HostUpload(old, name, [], None, now)
         else:
             fallback = self._allocate_upload(version, old)
-            self.note_evictions(
-                f"the upload of adapter {lora_task_id} needed {version.size_bytes} bytes", now, owner.name
-            )
+            self.note_evictions("the upload of", version, version.size_bytes, now, name=name)
             self.host_upload = HostUpload(version, name, [*version.extents], fallback, now)
         self.names.note_id(lora_task_id)
         return self.host_upload
@@ -246,7 +250,7 @@ class Catalog:
             self.residency.check_room_beside_uploads(version)
         self.residency.allocate(version)
         version.reading = True
-        self.note_evictions(f"reading adapter {version.lora_task_id} needed {version.size_bytes} bytes", now)
+        self.note_evictions("reading", version, version.size_bytes, now)
 
     def finish_read(self, version: AdapterVersion, description: AdapterDescription) -> None:
         version.set_description(description)
@@ -266,22 +270,31 @@ class Catalog:
         """Places new device pins in the device tier, in order, until one has to wait."""
         for version in [*self.pins.to_load]:
             outcome = self.pins.load(version)
-            self.note_evictions(f"pinning adapter {version.lora_task_id} needed {version.size_bytes} bytes", now)
+            self.note_evictions("pinning", version, version.size_bytes, now)
             if outcome is not Outcome.GRANTED:
                 return outcome
         return Outcome.GRANTED
 
-    def note_evictions(self, reason: str, now: float, cause: str = "") -> None:
+    def note_evictions(
+        self, work: str, cause: AdapterVersion | None, needed_bytes: int, now: float, *, name: str = ""
+    ) -> None:
         """Records the adapters that the pool has just evicted. Call it after anything that may have evicted one.
 
-        A tenant is told the reason only if it is itself the `cause`, because the reason may be about another's work.
+        The reason reads "`work` `cause` needed so many bytes". A tenant is told it only if the cause is its own.
         """
         for version, from_host in self._pool.take_evicted_adapters():
             assert isinstance(version, AdapterVersion)
-            told = reason if version.owner in ("", cause) else "other work needed the room"
-            self.departures.list_eviction(version.lora_task_id, Tier.HOST if from_host else Tier.DEVICE, now, told)
+            told = "other work needed the room"
+            if not version.owner or (cause and cause.owner == version.owner):
+                told = f"{work}{self._label(cause, name, version.owner) if cause else ''} needed {needed_bytes} bytes"
+            tier, its_name = Tier.HOST if from_host else Tier.DEVICE, self.names.name_of(version.lora_task_id)
+            self.departures.list_eviction(version.lora_task_id, its_name, tier, now, told)
             if from_host and not version.outlasts_eviction:
                 self.delete(version.lora_task_id, now, "evicted from the host tier", told)
+
+    def _label(self, version: AdapterVersion, name: str, reader: str) -> str:
+        label = name or self.names.name_of(version.lora_task_id) or version.lora_task_id
+        return f" adapter {label!r}" + (f" of the tenant {version.owner!r}" if version.owner != reader else "")
 
     def describe(self, slot: AdapterSlot) -> Adapter:
         version, description, pin = slot.version, slot.version.description, self.pins.of(slot.version)

@@ -1,6 +1,7 @@
 """The record of adapters that have left, so that NOT_FOUND can say when and why."""
 
 from collections import OrderedDict, defaultdict, deque
+from itertools import count
 from typing import NamedTuple
 
 from lora_cache.errors import NotFoundError
@@ -8,7 +9,7 @@ from lora_cache.messages import Eviction, Tier
 from lora_cache.owners import owner_of, task_id_of
 
 REMEMBERED_DEPARTURES = 100_000  # for each owner; an adapter with a name counts twice
-LISTED_EVICTIONS = 64  # for each owner
+LISTED_EVICTIONS = 64  # for each owner and tier, so that routine ones from the device hide none from the host
 
 OwnedName = tuple[str, str]  # an owner, and the name of one of its adapters
 
@@ -19,14 +20,24 @@ class _Departure(NamedTuple):
     why: str
 
 
+class _Listed(NamedTuple):
+    number: int  # its place among all evictions, because the clock may not tick between two
+    task_id: int
+    name: str
+    tier: Tier
+    at: float
+    reason: str
+
+
 class Departures:
     def __init__(self) -> None:
         self.advice = "upload it first"  # for an adapter that was never here
         self._by_id_or_name: dict[int | OwnedName, _Departure] = {}
         self._oldest_first: defaultdict[str, OrderedDict[int | OwnedName, None]] = defaultdict(OrderedDict)
-        self._evictions: defaultdict[str, deque[tuple[int, Tier, float, str]]] = defaultdict(
+        self._evictions: defaultdict[tuple[str, Tier], deque[_Listed]] = defaultdict(
             lambda: deque(maxlen=LISTED_EVICTIONS)
         )
+        self._numbers = count()
 
     def record(self, lora_task_id: int, name: str, now: float, how: str, why: str = "") -> None:
         self.forget(lora_task_id, name)
@@ -54,12 +65,14 @@ class Departures:
         why = f": {gone.why}. Upload it again" if gone.why else ""
         return NotFoundError(f"the adapter {subject} was {gone.how} {now - gone.at:.1f} s ago{why}")
 
-    def list_eviction(self, lora_task_id: int, tier: Tier, now: float, reason: str) -> None:
-        self._evictions[owner_of(lora_task_id)].appendleft((task_id_of(lora_task_id), tier, now, reason))
+    def list_eviction(self, lora_task_id: int, name: str, tier: Tier, now: float, reason: str) -> None:
+        listed = _Listed(next(self._numbers), task_id_of(lora_task_id), name, tier, now, reason)
+        self._evictions[owner_of(lora_task_id), tier].append(listed)
 
     def evictions(self, now: float, owner: str = "") -> tuple[Eviction, ...]:
         """Returns the latest evictions of an owner's adapters, newest first."""
+        listed = [*self._evictions[owner, Tier.DEVICE], *self._evictions[owner, Tier.HOST]]
         return tuple(
-            Eviction(lora_task_id=lora_task_id, tier=tier, seconds_ago=now - at, reason=reason)
-            for lora_task_id, tier, at, reason in self._evictions[owner]
+            Eviction(lora_task_id=task_id, name=name, tier=tier, seconds_ago=now - at, reason=reason)
+            for _, task_id, name, tier, at, reason in sorted(listed, reverse=True)
         )

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from kv.entry import Entry
 from kv.pool import Outcome, Pool
+from lora_cache.catalog.forecast import Forecast
 from lora_cache.catalog.version import AdapterVersion, Lease
 from lora_cache.errors import InvalidArgumentError, ResourceExhaustedError
 from lora_cache.step.plan import ScheduledModel
@@ -18,9 +19,9 @@ class CopiesInFlightError(ResourceExhaustedError):
 class Residency:
     """Counts the users of each version. A version is freed when it is neither current nor kept, and has no user."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, forecast: Forecast) -> None:
         self.leases: dict[Lease, None] = {}  # oldest first
-        self._pool = pool
+        self._pool, self._forecast = pool, forecast
         self._retired: list[Record] = []
 
     def lease(self, version: AdapterVersion | None, kv_bytes: int) -> Lease:
@@ -51,10 +52,13 @@ class Residency:
         """Keeps a version from being evicted from the host tier, until `release`."""
         version.host_references += 1
         self._pool.host.pin(version)
+        self._forecast.retain(version)
 
     def release(self, version: AdapterVersion) -> None:
         version.host_references -= 1
         self._pool.host.unpin(version)
+        if not version.host_references:
+            self._forecast.unretain(version)
         self.free_if_unused(version)
 
     def free_if_unused(self, version: AdapterVersion) -> None:

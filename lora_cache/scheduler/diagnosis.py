@@ -40,8 +40,8 @@ _VERDICTS = {
     ),
     StepBottleneck.BATCH_TOKENS: (
         Bottleneck.COMPUTE,
-        "Steps computed their full {limits.max_batch_tokens} tokens {share}. More cache would not help; a faster "
-        "--device would, and a higher --max-batch-tokens may.",
+        "Steps computed their full {limits.max_batch_tokens} tokens {share}. A faster "
+        "--device would help, and a higher --max-batch-tokens may.",
     ),
     StepBottleneck.OUTPUT_ROWS: (
         Bottleneck.BATCH_LIMIT,
@@ -49,8 +49,7 @@ _VERDICTS = {
     ),
     StepBottleneck.BUSY: (
         Bottleneck.COMPUTE,
-        "Enough requests ran to keep the device busy, and none waited, {share}. More cache would not help; a faster "
-        "--device would.",
+        "Enough requests ran to keep the device busy, and none waited, {share}. A faster --device would help.",
     ),
     StepBottleneck.COPIES: (
         Bottleneck.ADAPTER_LOADING,
@@ -65,7 +64,7 @@ _VERDICTS = {
     StepBottleneck.FEW_REQUESTS: (
         Bottleneck.LOW_CONCURRENCY,
         "Low concurrency: too few requests ran to fill a batch, and none waited, {share}. "
-        "More cache would not help; send more requests at once. To answer each one sooner, try --speculate and "
+        "Send more requests at once. To answer each one sooner, try --speculate and "
         "--quantize.",
     ),
 }

@@ -11,6 +11,7 @@ from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.version import AdapterVersion
 from lora_cache.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from lora_cache.messages import CacheStats, ModelStats
+from lora_cache.scheduler.advice import cache_advice
 from lora_cache.scheduler.diagnosis import SHORTEST_STEP_SECONDS, Diagnosis, StepBottleneck
 from lora_cache.scheduler.disk_queue import MAX_OVERTAKES, DiskQueue
 from lora_cache.scheduler.fairness import Fairness, offers
@@ -18,7 +19,7 @@ from lora_cache.scheduler.group import ChoiceTokens, Group
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
 from lora_cache.scheduler.speculation import Speculation
-from lora_cache.scheduler.stats import count_adapter_lookup, count_prefix_lookup, model_stats, tier_stats
+from lora_cache.scheduler.stats import count_adapter_lookup, count_admission, model_stats, tier_stats
 from lora_cache.scheduler.tenant import NO_TENANT, Tenant
 from lora_cache.scheduler.victims import Claim, victim_of_growth
 from lora_cache.step.limits import BLOCK_TOKENS, blocks_for
@@ -52,7 +53,7 @@ class Scheduler:
         self.disk_queue = DiskQueue(self._enqueue, catalog.pins)  # requests wait here first, for a disk read
         self.preemptions = 0
         self._pool = pool
-        self._catalog = catalog
+        self._catalog, self._forecast = catalog, catalog.forecast
         self._lanes = Lanes(catalog.models)
         self._limits = limits = catalog.models[0].limits  # models differ only in their length
         self._watermark_bytes = watermark_bytes
@@ -115,7 +116,8 @@ class Scheduler:
             next_output_position=0 if scores_prompt else len(prompt_ids) - 1,
             salt=salt,
             lease=self._catalog.residency.lease(version, kv_bytes),
-            adapter_found_in=count_adapter_lookup(self._pool, version) if version else None,
+            adapter_found_in=version
+            and count_adapter_lookup(self._pool, self._forecast, version.lora_task_id, version),
         )
         self.disk_queue.add(request)
         return request
@@ -162,8 +164,8 @@ class Scheduler:
         # At most, every running request needs one more block in the next step.
         growth_bytes = sum(lane.running * model.block_bytes for model, lane in self._lanes.of.items())
         if not (self.waiting or self._diagnosis.bottleneck):
-            self._speculation.reserve(self.running, self._pool, self._watermark_bytes + growth_bytes)
-            self._catalog.note_evictions("running requests needed KV for their drafts", now)
+            draft_bytes = self._speculation.reserve(self.running, self._pool, self._watermark_bytes + growth_bytes)
+            self._catalog.note_evictions("the KV of drafts", None, draft_bytes, now)
         self._pool.save_ahead(growth_bytes)
         return self._pool.take_transfers()
 
@@ -241,7 +243,7 @@ class Scheduler:
 
         blocks = [request.table.new_block() for request in growing]
         outcome = self._pool.acquire(blocks, urgent=True)
-        self._catalog.note_evictions(f"running requests needed {needed_bytes} bytes of KV", now)
+        self._catalog.note_evictions("the KV of running requests", None, needed_bytes, now)
         if outcome is Outcome.DEFERRED:
             return bottleneck or StepBottleneck.COPIES
         for request, block in zip(growing, blocks, strict=True):
@@ -335,13 +337,13 @@ class Scheduler:
             for victim in victims:
                 self._preempt(victim)
             watermark_bytes = watermark_bytes if self.running else 0
-        from_host = sum(not block.on_device for block in cached)
+        was_on_device = [block.on_device for block in cached]
         absent_bytes = sum(entry.size_bytes for entry in entries if not entry.on_device)
 
         # A claimant does not wait for offloads, because those that gave way would take their room back meanwhile.
         outcome = self._pool.acquire(entries, spare_bytes=watermark_bytes, urgent=bool(claim))
-        owner = f"adapter {request.version.lora_task_id}" if request.version else "the base model"
-        self._catalog.note_evictions(f"a request for {owner} needed {absent_bytes} bytes", now)
+        work = "a request for" if request.version else "a request for the base model"
+        self._catalog.note_evictions(work, request.version, absent_bytes, now)
         if outcome is Outcome.REFUSED:
             request.needed_bytes = unpinned_bytes(entries)
         if outcome is not Outcome.GRANTED:
@@ -353,7 +355,7 @@ class Scheduler:
         request.num_scheduled_tokens = request.num_computed_tokens = len(cached) * BLOCK_TOKENS
         if not request.was_preempted:
             request.num_cached_prompt_tokens = request.num_computed_tokens
-            count_prefix_lookup(self._pool, request.reusable_blocks, len(cached), from_host)
+        count_admission(self._pool, self._forecast, request, was_on_device)
         self.waiting.remove(request)
         insort(self.running, request, key=_by_age)
         self._lanes.note_admission(request.model, request.arrival)
@@ -364,17 +366,21 @@ class Scheduler:
         self.running.remove(request)
         self._lanes.of[request.model].running -= 1
         request.count_as_running(-1)
+        blocks = request.table.blocks
         request.table.release()
         if request.version:
             self._pool.release([request.version])  # after the blocks, which are of no use without it
+        self._forecast.release(request.version, blocks)
 
     # Acceptance.
 
     def _find_version(self, lora_task_id: int | None, digest: str, now: float) -> AdapterVersion | None:
+        if lora_task_id is None:
+            return None
         try:
-            return None if lora_task_id is None else self._catalog.usable_version(lora_task_id, now, digest)
+            return self._catalog.usable_version(lora_task_id, now, digest)
         except NotFoundError:
-            count_adapter_lookup(self._pool, None)
+            count_adapter_lookup(self._pool, self._forecast, lora_task_id, None)
             raise
 
     def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, version: AdapterVersion | None) -> int:
@@ -403,9 +409,12 @@ class Scheduler:
         bottleneck, advice = self._diagnosis.verdict(
             now, has_requests=bool(self._requests), explicit_pin_bytes=self._catalog.pins.device_bytes
         )
+        pool, forecast = self._pool, self._forecast
+        device = tier_stats(pool.device.ledger, pool.device_pinned_bytes(), forecast.device.hit_rates())
+        host = tier_stats(pool.host.ledger, pool.host.ledger.pinned_bytes, forecast.host.hit_rates())
         return CacheStats(
-            device=tier_stats(self._pool.device.ledger, self._pool.device_pinned_bytes()),
-            host=tier_stats(self._pool.host.ledger, self._pool.host.ledger.pinned_bytes),
+            device=device,
+            host=host,
             models=tuple(
                 model_stats(fixed, lane, self._pool)
                 for fixed, lane in zip(models, self._lanes.of.values(), strict=True)
@@ -417,7 +426,7 @@ class Scheduler:
             accepted_draft_tokens=(accepted := self._speculation.accepted_tokens),
             draft_acceptance_rate=accepted / max(drafted, 1),
             bottleneck=bottleneck,
-            advice=advice,
+            advice=f"{advice} {cache_advice(device, host)}".strip(),
             adapter_evictions=self._catalog.departures.evictions(now),
         )
 

@@ -22,10 +22,14 @@ class Speculation:
         self._max_tokens = min(busy_rows, limits.max_batch_tokens)  # Beyond this, a row costs as much as it can save.
         self._max_output_rows = limits.max_output_rows
 
-    def reserve(self, running: Sequence[Request], pool: Pool, spare_bytes: int) -> None:
-        """Gives requests whose drafts are being accepted their next blocks early, if `spare_bytes` stay reclaimable."""
+    def reserve(self, running: Sequence[Request], pool: Pool, spare_bytes: int) -> int:
+        """Gives requests whose drafts are being accepted their next blocks early, if `spare_bytes` stay reclaimable.
+
+        Returns the bytes that it took.
+        """
+        taken_bytes = 0
         if not self._max_drafts or len(running) >= self._max_tokens:
-            return
+            return taken_bytes
         for request in running:
             if request.drafter and request.drafter.is_hitting:
                 wanted = blocks_for(min(request.num_tokens + self._max_drafts, request.max_kv_tokens))
@@ -33,6 +37,8 @@ class Speculation:
                 if blocks and pool.acquire(blocks, spare_bytes=spare_bytes) is Outcome.GRANTED:
                     for block in blocks:
                         request.table.append(block)
+                        taken_bytes += block.size_bytes
+        return taken_bytes
 
     def add_drafts(self, spans: list[Span], requests: Mapping[int, Request], tokens: int, output_rows: int) -> bool:
         """Lengthens the decodes of a step that has this many tokens and output rows. Returns whether any grew."""

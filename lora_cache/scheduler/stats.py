@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from kv.ledger import Ledger, Tally
 from kv.pool import Pool
+from lora_cache.catalog.forecast import Forecast
 from lora_cache.catalog.version import AdapterVersion
-from lora_cache.messages import EntryStats, ModelStats, Tier, TierStats
+from lora_cache.messages import EntryStats, HitRates, ModelStats, Tier, TierStats
 from lora_cache.scheduler.lanes import Lane
+from lora_cache.scheduler.request import Request
 
 
-def count_adapter_lookup(pool: Pool, version: AdapterVersion | None) -> Tier:
+def count_adapter_lookup(pool: Pool, forecast: Forecast, lora_task_id: int, version: AdapterVersion | None) -> Tier:
     """Counts a request for an adapter, or for an unknown id, and returns the nearest tier that can have it."""
+    forecast.count_adapter(lora_task_id, version)
     device, host = pool.device.ledger.adapters, pool.host.ledger.adapters
     if version and version.ready:
         device.hits += 1
@@ -23,12 +26,17 @@ def count_adapter_lookup(pool: Pool, version: AdapterVersion | None) -> Tier:
     return Tier.DISK
 
 
-def count_prefix_lookup(pool: Pool, wanted: int, found: int, from_host: int) -> None:
-    device, host = pool.device.ledger.blocks, pool.host.ledger.blocks
-    device.hits += found - from_host
-    device.misses += wanted - found + from_host
-    host.hits += from_host
-    host.misses += wanted - found
+def count_admission(pool: Pool, forecast: Forecast, request: Request, was_on_device: list[bool]) -> None:
+    """Counts a request's reusable blocks, unless it is resuming. `was_on_device` has an item for each cached one."""
+    keys = request.table.keys(request.reusable_blocks)
+    if not request.was_preempted:
+        forecast.count_prefix(keys, was_on_device)
+        device, host, hits = pool.device.ledger.blocks, pool.host.ledger.blocks, sum(was_on_device)
+        device.hits += hits
+        device.misses += len(keys) - hits
+        host.hits += len(was_on_device) - hits
+        host.misses += len(keys) - len(was_on_device)
+    forecast.admit(request.version, keys)
 
 
 def model_stats(fixed: ModelStats, lane: Lane, pool: Pool) -> ModelStats:
@@ -45,7 +53,7 @@ def model_stats(fixed: ModelStats, lane: Lane, pool: Pool) -> ModelStats:
     )
 
 
-def tier_stats(ledger: Ledger, pinned_bytes: int) -> TierStats:
+def tier_stats(ledger: Ledger, pinned_bytes: int, hit_rates: tuple[HitRates, ...]) -> TierStats:
     return TierStats(
         capacity_bytes=ledger.capacity_bytes,
         adapter_bytes=ledger.adapters.size_bytes,
@@ -54,6 +62,7 @@ def tier_stats(ledger: Ledger, pinned_bytes: int) -> TierStats:
         pinned_bytes=pinned_bytes,
         adapters=_entry_stats(ledger.adapters),
         kv_blocks=_entry_stats(ledger.blocks),
+        hit_rates=hit_rates,
     )
 
 

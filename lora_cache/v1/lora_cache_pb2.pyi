@@ -1203,6 +1203,7 @@ class TierStats(_message.Message):
     PINNED_BYTES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    HIT_RATES_FIELD_NUMBER: _builtins.int
     capacity_bytes: _builtins.int
     adapter_bytes: _builtins.int
     kv_bytes: _builtins.int
@@ -1213,6 +1214,10 @@ class TierStats(_message.Message):
     def adapters(self) -> Global___EntryStats: ...
     @_builtins.property
     def kv_blocks(self) -> Global___EntryStats: ...
+    @_builtins.property
+    def hit_rates(self) -> _containers.RepeatedCompositeFieldContainer[Global___HitRates]:
+        """Estimates for sizes from a quarter to eight times this tier's. A tenant gets none."""
+
     def __init__(
         self,
         *,
@@ -1223,14 +1228,42 @@ class TierStats(_message.Message):
         pinned_bytes: _builtins.int = ...,
         adapters: Global___EntryStats | None = ...,
         kv_blocks: Global___EntryStats | None = ...,
+        hit_rates: _abc.Iterable[Global___HitRates] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "capacity_bytes", b"capacity_bytes", "free_bytes", b"free_bytes", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "pinned_bytes", b"pinned_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "capacity_bytes", b"capacity_bytes", "free_bytes", b"free_bytes", "hit_rates", b"hit_rates", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "pinned_bytes", b"pinned_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TierStats: _TypeAlias = TierStats  # noqa: Y015
+
+@_typing.final
+class HitRates(_message.Message):
+    """The shares of recent lookups that a tier of this size would have served. Each is 0 if there were none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    ADAPTER_HIT_RATE_FIELD_NUMBER: _builtins.int
+    KV_HIT_RATE_FIELD_NUMBER: _builtins.int
+    capacity_bytes: _builtins.int
+    adapter_hit_rate: _builtins.float
+    kv_hit_rate: _builtins.float
+    def __init__(
+        self,
+        *,
+        capacity_bytes: _builtins.int = ...,
+        adapter_hit_rate: _builtins.float = ...,
+        kv_hit_rate: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_hit_rate", b"adapter_hit_rate", "capacity_bytes", b"capacity_bytes", "kv_hit_rate", b"kv_hit_rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HitRates: _TypeAlias = HitRates  # noqa: Y015
 
 @_typing.final
 class EntryStats(_message.Message):
@@ -1325,11 +1358,14 @@ class Eviction(_message.Message):
     TIER_FIELD_NUMBER: _builtins.int
     SECONDS_AGO_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     lora_task_id: _builtins.int
     tier: Global___Tier.ValueType
     seconds_ago: _builtins.float
     reason: _builtins.str
     """What needed the bytes, and how many."""
+    name: _builtins.str
+    """The adapter's name when it was evicted."""
     def __init__(
         self,
         *,
@@ -1337,10 +1373,11 @@ class Eviction(_message.Message):
         tier: Global___Tier.ValueType = ...,
         seconds_ago: _builtins.float = ...,
         reason: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_task_id", b"lora_task_id", "reason", b"reason", "seconds_ago", b"seconds_ago", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_task_id", b"lora_task_id", "name", b"name", "reason", b"reason", "seconds_ago", b"seconds_ago", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

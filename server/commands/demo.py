@@ -83,4 +83,4 @@ def _print_tiers(stats: CacheStats) -> None:
     print("\nThe tiers' bytes, and the adapters' hits, misses and evictions:", flush=True)
     console().print(table)
     for eviction in reversed(stats.adapter_evictions):
-        print(f"Task {eviction.lora_task_id} left the {eviction.tier} tier: {eviction.reason}")
+        print(f"Adapter {eviction.name or eviction.lora_task_id!r} left the {eviction.tier} tier: {eviction.reason}")

@@ -48,6 +48,7 @@ def plan(
     from lora_cache import memory_plan
     from lora_cache.models.checkpoint import Checkpoint, model_names, read_spec
     from server.commands import planning
+    from server.commands.plan_verdict import judge
 
     specs = {name: read_spec(name) for name in model_names(models)}
     memory = memory_plan.plan_memory(specs, settings, device_total_bytes=total_bytes)
@@ -83,17 +84,18 @@ def plan(
         found += [f"A request may have only {longest:,} tokens."] if for_tokens > longest else []
         warnings += [f"{each.model.name}: {warning}" if len(sized) > 1 else warning for warning in found]
 
-    needed = None
+    needed = verdict = None
     if for_adapters or for_sequences:
         needed = planning.needed_for(
             memory, settings.watermark, sized, adapters=for_adapters, sequences=for_sequences, tokens=for_tokens
         )
+        verdict = judge(memory, settings.watermark, sized, needed)
     if for_sequences > (batch_size := memory.models[0].limits.max_batch_size):
         warnings.append(f"Only {batch_size:,} sequences run at once: raise --max-batch-size.")
 
     if as_json:
         answer = planning.figures(memory, sized) | {"needed": needed and asdict(needed), "warnings": warnings}
-        print(json.dumps(answer, indent=2))
+        print(json.dumps(answer | {"verdict": verdict and asdict(verdict)}, indent=2))
         return
     output, devices = console(), memory.tensor_parallel
     place = memory.device if devices == 1 else f"each of {devices} {memory.device.type} devices"
@@ -104,11 +106,12 @@ def plan(
     for title, each in zip(titles, sized, strict=True) if not only else ():
         output.print(f"\n{title}", style="bold", soft_wrap=True)
         output.print(planning.model_table(memory, each))
-    if needed:
+    if needed and verdict:
         load = planning.counted(for_adapters, "adapter")
         if for_sequences:
             load += f" and {planning.counted(for_sequences, 'sequence')} of {planning.counted(for_tokens, 'token')}"
         output.print(f"\nFor {load}{'' if only else ' on each model'}", style="bold")
         output.print(planning.needed_table(needed))
+        output.print(verdict.text)
     for warning in warnings:
         print_warning(warning)

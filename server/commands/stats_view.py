@@ -6,14 +6,15 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from lora_cache.messages import CacheStats, ModelStats, TierStats
+from lora_cache.messages import CacheStats, ModelStats, Tier, TierStats
 from lora_cache.units import format_bytes
 from server.terminal import one_line
 
 # Each part has its own glyph, so that the bars read without colour.
 _PARTS = (("adapters", "█", "magenta"), ("KV", "▒", "cyan"), ("free", "·", "dim"))
 _WIDEST_BAR = 100
-_EVICTIONS_SHOWN = 3
+_EVICTIONS_OF_EACH_TIER = 3
+_HEIGHTS = "▁▂▃▄▅▆▇█"
 
 
 def stats_view(stats: CacheStats, width: int) -> RenderableType:
@@ -30,7 +31,7 @@ def stats_view(stats: CacheStats, width: int) -> RenderableType:
         lines.append(f"Sizes are for each of {stats.tensor_parallel} devices")
     lines = lines[:-1] if lines[-1] == "" else lines
     for name, tier in (("Device", stats.device), ("Host", stats.host)):
-        lines += ["", *_tier(name, tier, min(width, _WIDEST_BAR))]
+        lines += ["", *_tier(name, tier, min(width, _WIDEST_BAR)), *_curves(tier)]
     requests = f"{stats.running_requests:,} running, {stats.waiting_requests:,} waiting"
     lines += [
         "",
@@ -44,9 +45,10 @@ def stats_view(stats: CacheStats, width: int) -> RenderableType:
     ]
     if stats.draft_tokens:
         lines.append(f"Speculation: {stats.draft_acceptance_rate:.0%} of {stats.draft_tokens:,} drafts accepted")
-    for eviction in stats.adapter_evictions[:_EVICTIONS_SHOWN]:
-        left = f"Adapter {eviction.lora_task_id} left the {eviction.tier} tier {eviction.seconds_ago:,.0f} s ago"
-        lines.append(Text(f"{left}: {one_line(eviction.reason)}", style="dim"))
+    for source in (Tier.HOST, Tier.DEVICE):  # An eviction from the host tier matters more: it can lose the adapter.
+        for eviction in [each for each in stats.adapter_evictions if each.tier is source][:_EVICTIONS_OF_EACH_TIER]:
+            left = f"Adapter {eviction.name or eviction.lora_task_id!r} left the {source} tier"
+            lines.append(Text(one_line(f"{left} {eviction.seconds_ago:,.0f} s ago: {eviction.reason}"), style="dim"))
     return Group(*lines)
 
 
@@ -73,6 +75,23 @@ def _tier(name: str, tier: TierStats, width: int) -> list[Text]:
         legend.append(glyph, style).append(f" {part} {format_bytes(size_bytes)}   ")
     title = f"{name} tier, {format_bytes(tier.capacity_bytes)}"
     return [Text.assemble((title, "bold"), f" ({format_bytes(tier.pinned_bytes)} pinned)"), bar, legend]
+
+
+def _curves(tier: TierStats) -> list[Table]:
+    """Draws the hit rates that the tier would have at other sizes, for the kinds of entry that were looked up."""
+    kinds = (
+        ("adapter hits", tier.adapters, [point.adapter_hit_rate for point in tier.hit_rates]),
+        ("KV hits", tier.kv_blocks, [point.kv_hit_rate for point in tier.hit_rates]),
+    )
+    sizes = (
+        Column(format_bytes(size), justify="right", style="bold" if size == tier.capacity_bytes else "")
+        for size in (point.capacity_bytes for point in tier.hit_rates)
+    )
+    table = Table("at a size of", *sizes, box=None, pad_edge=False, header_style="dim")
+    for label, entries, rates in kinds:
+        if entries.hits + entries.misses and rates and tier.capacity_bytes:
+            table.add_row(label, *(f"{rate:.0%} {_HEIGHTS[round(rate * (len(_HEIGHTS) - 1))]}" for rate in rates))
+    return [table] if table.rows else []
 
 
 def _counters(stats: CacheStats) -> Table:

@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from operator import attrgetter
+from statistics import fmean
 from typing import Any, TypeVar
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lora_cache.catalog.departures import LISTED_EVICTIONS
 from lora_cache.catalog.usage import Counts
 from lora_cache.errors import UnavailableError
 from lora_cache.v1 import lora_cache_pb2 as pb
@@ -34,11 +37,12 @@ async def from_each(running: Mapping[str, Addresses], ask: Callable[[str, Addres
 
 
 def total_stats(by_replica: Mapping[str, pb.CacheStats]) -> pb.CacheStats:
-    """Sums the replicas' bytes and counts. The bottleneck is that of the replica with the most requests."""
+    """Sums the replicas' bytes and counts. The bottleneck and the advice are those of the busiest replica."""
     total, *others = sorted(by_replica.values(), key=lambda each: -each.running_requests - each.waiting_requests)
-    evictions = [eviction for each in by_replica.values() for eviction in each.adapter_evictions]
-    most_evictions = max(len(each.adapter_evictions) for each in by_replica.values())
-    newest = pb.CacheStats(adapter_evictions=sorted(evictions, key=lambda each: each.seconds_ago)[:most_evictions])
+    newest = pb.CacheStats(adapter_evictions=_newest_evictions(by_replica.values()))
+    hit_rates = {
+        tier: _mean_hit_rates([getattr(each, tier) for each in (total, *others)]) for tier in ("device", "host")
+    }
     models = {model.name: model for model in total.models}
     for other in others:
         _add(total, other)
@@ -48,7 +52,35 @@ def total_stats(by_replica: Mapping[str, pb.CacheStats]) -> pb.CacheStats:
     total.draft_acceptance_rate = total.accepted_draft_tokens / max(total.draft_tokens, 1)
     total.ClearField("adapter_evictions")
     total.MergeFrom(newest)
+    for tier, points in hit_rates.items():
+        getattr(total, tier).ClearField("hit_rates")
+        getattr(total, tier).hit_rates.extend(points)
     return total
+
+
+def _newest_evictions(replicas: Iterable[pb.CacheStats]) -> list[pb.Eviction]:
+    """Keeps as many evictions from each tier as one replica would list."""
+    age = attrgetter("seconds_ago")
+    evictions = sorted((eviction for each in replicas for eviction in each.adapter_evictions), key=age)
+    by_tier = ([each for each in evictions if each.tier == tier] for tier in (pb.TIER_DEVICE, pb.TIER_HOST))
+    return sorted((each for listed in by_tier for each in listed[:LISTED_EVICTIONS]), key=age)
+
+
+def _mean_hit_rates(tiers: list[pb.TierStats]) -> list[pb.HitRates]:
+    """Sums the sizes of one tier's curves, and weighs each replica's rates by its lookups."""
+
+    def mean(rates: Iterable[float], entries: Iterable[pb.EntryStats]) -> float:
+        lookups = [each.hits + each.misses for each in entries]
+        return fmean([*rates], lookups) if any(lookups) else 0.0
+
+    return [
+        pb.HitRates(
+            capacity_bytes=sum(point.capacity_bytes for point in points),
+            adapter_hit_rate=mean((point.adapter_hit_rate for point in points), (tier.adapters for tier in tiers)),
+            kv_hit_rate=mean((point.kv_hit_rate for point in points), (tier.kv_blocks for tier in tiers)),
+        )
+        for points in zip(*(tier.hit_rates for tier in tiers), strict=False)
+    ]
 
 
 def _add(total: Any, other: Any) -> None:

@@ -73,6 +73,19 @@ def test_a_device_eviction_is_listed_with_its_reason():
     assert eviction.reason == f"a request for adapter 2 needed {SIZE + BLOCK} bytes"
 
 
+def test_an_eviction_keeps_both_names_and_outlasts_routine_ones():
+    rig = Rig(SIZE + BLOCK, 2 * SIZE)
+    for task_id, name in enumerate(("pirate", "butler", "json")):
+        rig.upload(task_id, name=name)
+    for index in range(100):
+        rig.generate([1], 1 + index % 2)
+    rig.delete(1), rig.upload(0, name="newcomer")
+    *routine, lost = rig.stats().adapter_evictions
+    assert (lost.name, lost.tier, lost.reason) == ("pirate", Tier.HOST, "the upload of adapter 'json' needed 64 bytes")
+    assert len(routine) == 64
+    assert (routine[0].name, routine[0].reason) == ("butler", "a request for adapter 'json' needed 96 bytes")
+
+
 def test_an_id_never_uploaded_is_not_found():
     with pytest.raises(NotFoundError, match="no adapter with task id 0"):
         Rig().submit([1], 0)

@@ -33,7 +33,8 @@ def refusal(method, request):
 
 
 @pytest.mark.parametrize(
-    "name", ["Sampling", "Usage", "Adapter", "CacheStats", "TierStats", "EntryStats", "ModelStats", "Eviction"]
+    "name",
+    ["Sampling", "Usage", "Adapter", "CacheStats", "TierStats", "EntryStats", "ModelStats", "Eviction", "HitRates"],
 )
 def test_the_proto_mirrors_the_python_messages(name):
     assert set(getattr(pb, name).DESCRIPTOR.fields_by_name) == {field.name for field in fields(getattr(messages, name))}

@@ -261,7 +261,7 @@ def test_admission_leaves_the_watermark_unless_nothing_runs(watermark_bytes, run
 @pytest.mark.parametrize(
     ("options", "requests", "prompt_tokens", "bottleneck", "advice"),
     [
-        ({"device_bytes": 100 * BLOCK}, 1, 5, Bottleneck.LOW_CONCURRENCY, "More cache would not help"),
+        ({"device_bytes": 100 * BLOCK}, 1, 5, Bottleneck.LOW_CONCURRENCY, "more requests at once"),
         ({}, 8, 5, Bottleneck.COMPUTE, "--device "),
         ({"max_batch_tokens": 8}, 2, 200, Bottleneck.COMPUTE, "--max-batch-tokens"),
         ({"max_batch_size": 2}, 3, 5, Bottleneck.BATCH_LIMIT, "--max-batch-size"),

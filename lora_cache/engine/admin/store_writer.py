@@ -152,6 +152,7 @@ class StoreWriter:
                 self._catalog.residency.release(version)
             elif not version.on_host:
                 version.set_description(upload.prepared.description)
+                self._catalog.forecast.note_import(version)
                 if self._catalog.pins.of(version) or self._catalog.residency.is_free(version.size_bytes):
                     with contextlib.suppress(ResourceExhaustedError):  # then it is read when there is room
                         views.extend(self._loader.reserve(version, now))

@@ -1,9 +1,11 @@
 // Whatever the server or a model says reaches the page as text nodes. The page's policy refuses markup from strings.
 
 const POLL_MS = 1000;
+const STALE_MS = 3000;
 const HISTORY_SAMPLES = 60;
 const PAGE_SIZE = 50;
 const PICKED_AT_FIRST = 3;
+const EVICTIONS_OF_EACH_TIER = 10;
 const ANSWER_TOKENS = 128;
 const BOTTLENECKS = {
   idle: "Nothing: it is idle",
@@ -35,6 +37,26 @@ function element(tag, className, ...children) {
   return made;
 }
 
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+// Gives an element these children, but keeps the nodes that have not changed, so that selected text stays selected.
+function update(parent, ...children) {
+  const [old, fresh] = [[...parent.childNodes], children.map((each) => (each instanceof Node ? each : new Text(each)))];
+  fresh.forEach((node, index) => {
+    if (!old[index]) parent.append(node);
+    else if (!old[index].cloneNode().isEqualNode(node.cloneNode())) old[index].replaceWith(node);
+    else if (node instanceof Element) update(old[index], ...node.childNodes);
+  });
+  for (const node of old.slice(fresh.length)) node.remove();
+}
+
+const percent = (share) => `${count(100 * share)}%`;
+
 function bytes(size) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   for (; size >= 1023.95 && units.length > 1; size /= 1024) units.shift();
@@ -55,12 +77,15 @@ async function call(path, options = {}) {
   throw Object.assign(new Error(body?.error?.message ?? `status ${response.status}`), { status: response.status });
 }
 
+const read = async (path) => (await call(path, { signal: AbortSignal.timeout(30_000) })).json();
+
 async function refresh() {
   const after = pageStarts.length ? `&after=${pageStarts.at(-1)}` : "";
+  const staleTimer = setTimeout(showState, STALE_MS, "down", "No answer from the server");
   let needsKey = false;
   try {
-    const read = async (path) => (await call(path, { signal: AbortSignal.timeout(30_000) })).json();
     const [stats, page] = await Promise.all([read("status"), read(`v1/adapters?limit=${PAGE_SIZE}${after}`)]);
+    await refreshPicks(page.data);
     showAdapters(page);
     showStats(stats);
     showState("live", "Live");
@@ -69,8 +94,9 @@ async function refresh() {
     if (needsKey) showState("", "Locked");
     else showState("down", error.status ? error.message : "No answer from the server");
   }
+  clearTimeout(staleTimer);
   $("key-form").hidden = !needsKey;
-  $("key-note").textContent = key ? "That is not one of this server's keys." : "It is kept until this tab closes.";
+  update($("key-note"), key ? "That is not one of this server's keys." : "It is kept until this tab closes.");
   document.querySelector("main").hidden = needsKey || !baseModels.length;
   clearTimeout(timer);
   if (needsKey) $("key").focus();
@@ -79,7 +105,7 @@ async function refresh() {
 
 function showState(kind, text) {
   $("state").className = kind;
-  if ($("state").textContent !== text) $("state").textContent = text;
+  update($("state"), text);
   document.querySelector("main").classList.toggle("stale", kind !== "live");
 }
 
@@ -88,19 +114,21 @@ function showStats(stats) {
   const alone = ({ dtype, max_model_len: length }) => `${dtype} · up to ${count(length)} tokens a request`;
   const share = (model) => bytes(model.device_adapter_bytes + model.device_kv_bytes);
   const facts = baseModels.length > 1 ? `${stats.models.map(share).join(" + ")} of the device tier` : alone(stats.models[0]);
-  $("model").textContent = baseModels.join(" + ");
-  $("model-facts").textContent = `· ${facts}${stats.tensor_parallel > 1 ? ` · on each of ${stats.tensor_parallel} devices` : ""}`;
-  $("running").textContent = count(stats.running_requests);
-  $("waiting").textContent = count(stats.waiting_requests);
-  $("preemptions").textContent = count(stats.preemptions);
-  $("bottleneck").textContent = BOTTLENECKS[stats.bottleneck] ?? stats.bottleneck;
-  $("advice").textContent = stats.advice;
-  $("drafts").textContent = `Speculation: ${Math.round(100 * stats.draft_acceptance_rate)}% of ${count(stats.draft_tokens)} drafts accepted.`;
+  update($("model"), baseModels.join(" + "));
+  update($("model-facts"), `· ${facts}${stats.tensor_parallel > 1 ? ` · on each of ${stats.tensor_parallel} devices` : ""}`);
+  update($("running"), count(stats.running_requests));
+  update($("waiting"), count(stats.waiting_requests));
+  update($("preemptions"), count(stats.preemptions));
+  update($("bottleneck"), BOTTLENECKS[stats.bottleneck] ?? stats.bottleneck);
+  update($("advice"), stats.advice);
+  update($("drafts"), `Speculation: ${percent(stats.draft_acceptance_rate)} of ${count(stats.draft_tokens)} drafts accepted.`);
   $("drafts").hidden = !stats.draft_tokens;
   showSpeed(stats.totals);
   showTier($("device"), "Device tier", stats.device);
   showTier($("host"), "Host tier", stats.host);
-  $("evictions").replaceChildren(...stats.adapter_evictions.slice(0, 20).map(evictionItem));
+  // Evictions from the host tier come first. They can lose an adapter, while those from the device tier are routine.
+  const from = (tier) => stats.adapter_evictions.filter((each) => each.tier === tier).slice(0, EVICTIONS_OF_EACH_TIER);
+  update($("evictions"), ...[...from("host"), ...from("device")].map(evictionItem));
   $("no-evictions").hidden = stats.adapter_evictions.length > 0;
 }
 
@@ -114,8 +142,8 @@ function showSpeed(totals) {
   const speedAt = (index) => ratio(history[Math.max(0, index - 3)], history[index], "output_tokens", "seconds");
   const speeds = history.map((_, index) => speedAt(index)).slice(1);
   const wait = ratio(history.at(-10) ?? history[0], totals, "wait_seconds", "first_tokens");
-  $("tokens-per-second").textContent = speeds.length ? count(speeds.at(-1)) : "–";
-  $("first-token").textContent = Number.isFinite(wait) ? duration(wait) : "–";
+  update($("tokens-per-second"), speeds.length ? count(speeds.at(-1)) : "–");
+  update($("first-token"), Number.isFinite(wait) ? duration(wait) : "–");
   if (speeds.length < 2) return;
   const top = Math.max(...speeds, 1);
   const line = speeds.map((speed, index) => `${(100 * index) / (speeds.length - 1)},${38 - (35 * speed) / top}`);
@@ -132,13 +160,14 @@ function showTier(box, title, tier) {
   ];
   if (!box.firstChild) {
     const bar = element("div", "bar", ...parts.map(([kind]) => element("span", kind)));
-    box.append(element("h2", ""), bar, element("p", "legend"));
+    box.append(element("h2", ""), bar, element("p", "legend"), element("figure", "curves"));
   }
-  const [heading, bar, legend] = box.children;
-  const hits = ({ hits, misses }) => (hits + misses ? `${count((100 * hits) / (hits + misses))}%` : "–");
+  const [heading, bar, legend, curves] = box.children;
+  const hits = ({ hits, misses }) => (hits + misses ? percent(hits / (hits + misses)) : "–");
   const use = `Hits: adapters ${hits(tier.adapters)}, KV ${hits(tier.kv_blocks)}`;
   const evicted = `Adapters evicted: ${count(tier.adapters.evictions)}`;
-  heading.replaceChildren(
+  update(
+    heading,
     title,
     element("span", "quiet", bytes(tier.capacity_bytes)),
     element("span", "quiet", `${use} · ${evicted}`),
@@ -147,15 +176,50 @@ function showTier(box, title, tier) {
     bar.children[index].style.flexGrow = (1000 * size) / tier.capacity_bytes;
     bar.children[index].hidden = size === 0;
   });
-  legend.replaceChildren(
-    ...parts.map(([kind, label, size]) => element("span", kind, label, element("span", "quiet", bytes(size)))),
+  update(legend, ...parts.map(([kind, label, size]) => element("span", kind, label, element("span", "quiet", bytes(size)))));
+  update(
+    curves,
+    ...[
+      ["adapters", "Adapter", "adapter_hit_rate", tier.adapters],
+      ["pinned", "KV", "kv_hit_rate", tier.kv_blocks],
+    ]
+      .filter(([, , , { hits, misses }]) => hits + misses && tier.hit_rates.length && tier.capacity_bytes)
+      .map(([kind, label, field]) => curve(kind, `${label} hits, estimated for each size of this tier`, field, tier)),
   );
 }
 
-function evictionItem({ lora_task_id: id, tier, seconds_ago: seconds, reason }) {
-  const name = adapters.find((adapter) => adapter.lora_task_id === id)?.name || `Task ${id}`;
+function curve(kind, title, field, tier) {
+  const points = tier.hit_rates.map((point, index) => [30 + 60 * index, 62 - 44 * point[field], point]);
+  const marks = points.map(([x, y, { capacity_bytes: size, [field]: rate }]) =>
+    shape(
+      "g",
+      { class: size === tier.capacity_bytes ? "own" : "" },
+      shape("circle", { cx: x, cy: y, r: 3 }),
+      shape("text", { x, y: y - 7, class: "rate" }, percent(rate)),
+      shape("text", { x, y: 78 }, bytes(size)),
+    ),
+  );
+  const line = shape("polyline", { points: points.map(([x, y]) => `${x},${y}`).join(" ") });
+  return element("div", kind, element("p", "quiet", title), shape("svg", { viewBox: "0 0 360 82" }, line, ...marks));
+}
+
+function evictionItem({ lora_task_id: id, name, tier, seconds_ago: seconds, reason }) {
   const when = element("time", "quiet", seconds < 1 ? "just now" : `${duration(Math.round(seconds))} ago`);
-  return element("li", "", when, element("bdi", "", name), ` left the ${tier} tier`, element("p", "quiet", reason));
+  const who = Object.assign(element("bdi", "", name || `Task ${id}`), { title: name });
+  return element("li", "", when, who, ` left the ${tier} tier`, element("p", "quiet", reason));
+}
+
+// Brings each ticked adapter up to date, on this page or not, and drops those that are gone.
+async function refreshPicks(listed) {
+  const orGone = (error) => (error.status === 404 ? null : Promise.reject(error));
+  const find = (id) => listed.find((each) => each.lora_task_id === id) ?? read(`v1/adapters/${id}`).catch(orGone);
+  await Promise.all(
+    [...picked.keys()].map(async (id) => {
+      const adapter = await find(id);
+      if (!adapter) picked.delete(id);
+      else if (picked.has(id)) picked.set(id, adapter);
+    }),
+  );
 }
 
 function showAdapters(page) {
@@ -166,12 +230,11 @@ function showAdapters(page) {
   }
   const shown = adapters.map(adapterRow);
   const body = $("adapters");
-  if (shown.length !== body.rows.length || shown.some((row, index) => row !== body.rows[index])) {
-    body.replaceChildren(...shown);
-  }
+  // A row that stays is not moved, or it would lose its focus and its selected text.
+  for (const row of [...body.rows]) if (!shown.includes(row)) row.remove();
+  shown.forEach((row, index) => row === body.rows[index] || body.insertBefore(row, body.rows[index]));
   const isWholeList = !page.has_more && !pageStarts.length;
   for (const [id, row] of rows) if (!row.isConnected) rows.delete(id);
-  for (const id of picked.keys()) if (isWholeList && !rows.has(id)) picked.delete(id);
   $("no-adapters").hidden = adapters.length > 0 || !isWholeList;
   $("pager").hidden = isWholeList;
   $("previous").disabled = !pageStarts.length;
@@ -193,10 +256,10 @@ function adapterRow(adapter) {
     if (tick.checked) picked.set(id, adapter);
     else picked.delete(id);
   };
-  name.textContent = name.title = adapter.name || "(no name)";
+  update(name, (name.title = adapter.name || "(no name)"));
   const tags = adapter.tiers.map((tier) => element("span", `tag ${tier}`, tier === adapter.pinned_in ? `${tier}, pinned` : tier));
   const cells = [[id], tags, [count(adapter.max_rank)], [bytes(adapter.size_bytes)], [count(adapter.active_requests)]];
-  cells.forEach((content, index) => row.cells[index + 1].replaceChildren(...content));
+  cells.forEach((content, index) => update(row.cells[index + 1], ...content));
   return row;
 }
 
@@ -211,7 +274,7 @@ async function* events(response) {
 
 async function answer(model, label, signal) {
   const [text, footer] = [element("p", ""), element("footer", "quiet", "Waiting")];
-  $("answers").append(element("article", "", element("h3", "", label), text, footer));
+  $("answers").append(element("article", "", Object.assign(element("h3", "", label), { title: label }), text, footer));
   const content = $("prompt").value;
   const [path, prompt] = $("as-chat").checked
     ? ["v1/chat/completions", { messages: [{ role: "user", content }] }]
@@ -236,12 +299,14 @@ async function answer(model, label, signal) {
 $("compare").onsubmit = async (event) => {
   event.preventDefault();
   if (comparison) return comparison.abort();
-  const theirs = baseModels.filter((name) => !picked.size || [...picked.values()].some(({ model }) => model === name));
-  const bases = $("with-base").checked ? theirs.map((name) => [name, baseModels.length > 1 ? name : "Base model"]) : [];
-  const models = [...bases, ...[...picked].map(([id, adapter]) => [id, adapter.id])];
-  $("answers").replaceChildren(...(models.length ? [] : [element("p", "error", "Tick an adapter or the base model.")]));
   comparison = new AbortController();
   $("send").textContent = "Stop";
+  await refreshPicks([]).catch(() => {}); // If the server is down, each answer will say so.
+  const theirs = baseModels.filter((name) => !picked.size || [...picked.values()].some(({ model }) => model === name));
+  const bases = $("with-base").checked ? theirs.map((name) => [name, baseModels.length > 1 ? name : "Base model"]) : [];
+  // An adapter is asked for by the name that heads its answer, so no other adapter can answer under that name.
+  const models = [...bases, ...[...picked.values()].map(({ id }) => [id, id])];
+  $("answers").replaceChildren(...(models.length ? [] : [element("p", "error", "Tick an adapter or the base model.")]));
   await Promise.all(models.map(([model, label]) => answer(model, label, comparison.signal)));
   comparison = null;
   $("send").textContent = "Send";

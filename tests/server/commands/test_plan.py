@@ -242,6 +242,20 @@ def test_the_reverse_question_gives_the_smallest_budgets(plan, watermark):
     assert whole["device_cache_bytes"] == needed["device_cache_bytes"]
 
 
+def test_the_verdict_says_whether_a_load_fits_and_what_would(run, plan):
+    def verdict(adapters, sequences, tokens):
+        load = f"--for-adapters {adapters} --for-sequences {sequences} --for-tokens {tokens}"
+        return plan(f"small --device cpu {load}")["verdict"]
+
+    refused = verdict(200, 64, 2048)
+    assert not refused["fits"] and refused["adapters"] == 109
+    assert verdict(109, refused["sequences"], 2048)["fits"] and verdict(109, 64, refused["tokens"])["fits"]
+    assert (
+        not verdict(109, refused["sequences"] + 1, 2048)["fits"] and not verdict(109, 64, refused["tokens"] + 1)["fits"]
+    )
+    assert "This load does not fit." in run("small --device-size 24GiB --for-sequences 1000 --for-tokens 4096")[1]
+
+
 def test_the_table_and_the_log_state_the_whole_split(run, plan, small):
     figures = plan("small --device cpu")
     table = run("small --device cpu --for-adapters 2000")[1]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from lora_cache import Client, Engine, InvalidArgumentError, Tier
 from lora_cache.messages import Eviction
+from lora_cache.units import format_bytes
 from server.cli import main
 from server.commands.stats_view import bar_cells, stats_view
 from server.terminal import console
@@ -95,14 +96,20 @@ def test_a_budget_that_cannot_be_had_fails_before_the_weights_are_looked_for(lon
         Engine(folder, device="cpu", **settings)
 
 
+def as_json(message):
+    return json.loads(json.dumps(asdict(message)))
+
+
 def test_stats_show_the_servers_snapshot(server, adapter_folders, output_of):
     adapter = server.client.upload_adapter(adapter_folders[0])
     server.client.generate([7] * 40, lora_task_id=adapter.lora_task_id, sampling=exactly(2))
     printed, stats = json.loads(output_of("stats", "--server", server.address, "--json")), server.client.stats()
-    assert (printed["device"], printed["host"]) == (asdict(stats.device), asdict(stats.host))
+    assert (printed["device"], printed["host"]) == (as_json(stats.device), as_json(stats.host))
     assert printed["device"]["adapter_bytes"] == adapter.size_bytes
     device_bar, host_bar = (line for line in output_of("stats", "--server", server.address).split() if "··" in line)
     assert set(device_bar) == set("█▒·") and host_bar.startswith("█") and len(device_bar) == len(host_bar)
+    shown = output_of("stats", "--server", server.address)
+    assert shown.count("at a size of") == 2 and format_bytes(8 * stats.device.capacity_bytes) in shown
 
 
 def test_a_servers_text_cannot_steer_the_terminal(client, capsys):

@@ -72,8 +72,13 @@ def test_it_shows_the_cache_as_it_changes(page, long_model, adapter_folders, cli
         parts = (size_bytes, 0, stats.device.kv_bytes, stats.device.free_bytes)
         shares = page.each("#device .bar span", "each.style.flexGrow / 1000")
         assert shares == pytest.approx([part / stats.device.capacity_bytes for part in parts], rel=1e-4)
-        assert page.each("#evictions bdi") == ["Task 1"]
+        assert page.each("#evictions bdi") == ["a"]
         assert page.each("#evictions p") == [stats.adapter_evictions[0].reason]
+
+        assert page.each("#device .curves .pinned text:not(.rate)") == [
+            format_bytes(point.capacity_bytes) for point in stats.device.hit_rates
+        ]
+        assert page.each("#host .curves .adapters .own .rate") == ["100%"]
 
         running = small.client.submit("Hello", lora_task_id=2, sampling=ENDLESS)
         page.wait_for("#running", "1")
@@ -124,6 +129,52 @@ def test_long_lists_come_in_pages(page, server, client, adapter_folders):
             page.find(button).click()
         page.wait_for("#adapters", name)
         assert len(page.each("#adapters tr")) == rows
+
+
+def test_a_ticked_adapter_answers_under_its_present_name_or_drops_out(page, server, client, adapter_folders):
+    for task_id in range(52):
+        server.engine.upload_adapter(adapter_folders[0], lora_task_id=task_id, name=f"tenant-{task_id}")
+    page.browser.get(server.http_url)
+    page.wait_for("#adapters", "tenant-49")
+    page.find("#next").click()
+    page.wait_for("#adapters", "tenant-51")
+    client.upload_adapter(adapter_folders[1], lora_task_id=0, name="renamed", replace=True)
+    client.delete_adapter(1)
+    assert [*page.compare()] == ["Base model", "renamed", "tenant-2"]
+
+
+def test_a_host_eviction_stays_in_sight(page, long_model, adapter_folders, client):
+    size_bytes = client.upload_adapter(adapter_folders[0]).size_bytes
+    with serving(long_model, device_cache=3 * size_bytes // 2, host_cache=2 * size_bytes) as small:
+        for task_id, name in enumerate(("pirate", "butler", "json")):
+            small.engine.upload_adapter(adapter_folders[task_id], lora_task_id=task_id, name=name)
+        for index in range(44):
+            small.engine.generate([1], lora_task_id=1 + index % 2, sampling=Sampling(max_tokens=1))
+        page.browser.get(small.http_url)
+        page.wait_for("#evictions", "pirate left the host tierthe upload of adapter 'json'")
+        assert page.each("#evictions bdi")[:2] == ["pirate", "butler"]
+
+
+def test_it_keeps_a_selection_fits_a_phone_and_notices_a_frozen_server(page, server, client, adapter_folders):
+    client.upload_adapter(adapter_folders[0], lora_task_id=123456, name="n" * 200)
+    phone = {"width": 375, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    page.browser.get(server.http_url)
+    page.wait_for("#adapters", "123456")
+    assert max(page.each("#adapters td", "each.getBoundingClientRect().right")) <= 375
+    page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+    page.each("#adapters td:nth-child(2)", "getSelection().selectAllChildren(each)")
+    client.upload_adapter(adapter_folders[1], name="later")
+    page.wait_for("#adapters", "later")
+    assert page.browser.execute_script("return getSelection().toString()") == "123456"
+
+    page.browser.execute_cdp_cmd("Fetch.enable", {})  # From now on the browser holds every request back.
+    try:
+        wait_until(lambda: "No answer" in page.each("#state")[0], seconds=15)
+    finally:
+        page.browser.execute_cdp_cmd("Fetch.disable", {})
+    page.wait_for("#state", "Live")
 
 
 def test_it_has_two_themes_and_a_policy_against_markup(page, server):
