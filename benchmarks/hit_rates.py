@@ -138,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="accuracy|cost", help="by default, both")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="`accuracy` takes only its tokenizer")
-    parser.add_argument("--requests", type=int, default=2000, help="in each run of `accuracy`")
+    parser.add_argument("--requests", type=int, default=1000, help="in each run of `accuracy`")
     parser.add_argument("--device-kib", type=int, default=2048)
     parser.add_argument("--host-kib", type=int, default=6144)
     parser.add_argument("--seed", type=int, default=0)
