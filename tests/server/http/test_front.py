@@ -10,6 +10,7 @@ import pytest
 from lora_cache.engine import handle_of
 from server.fronts import Fronts
 from tests.server.http.clients import form_of, openai_client, refusal, start_post, web_client
+from tests.support.serving import ENDLESS as ENDLESS_SAMPLING
 from tests.support.serving import assert_drains, fronts_of, serving, wait_for_requests, wait_until
 from tests.test_imports import loaded_packages
 
@@ -19,6 +20,8 @@ OPEN = {("GET", path) for path in ("/", "/static/status.css", "/static/status.js
 CHANGES = {
     ("POST", "/v1/adapters"),
     ("DELETE", "/v1/adapters/7"),
+    ("POST", "/v1/adapters/7/rename"),
+    ("POST", "/v1/adapters/7/rollback"),
     ("POST", "/v1/load_lora_adapter"),
     ("POST", "/v1/unload_lora_adapter"),
 }
@@ -28,7 +31,8 @@ def every_route(context):
     from server.http.app import build_app
 
     routes = build_app(context).routes
-    return {(method, each.path_format.format(name=7)) for each in routes for method in each.methods - {"HEAD"}}
+    paths = [each.path_format.format(name=7, version=1) for each in routes]
+    return {(method, path) for each, path in zip(routes, paths, strict=True) for method in each.methods - {"HEAD"}}
 
 
 def test_every_route_takes_the_key_that_it_should(server):
@@ -37,7 +41,7 @@ def test_every_route_takes_the_key_that_it_should(server):
         def routes_refusing(key, words):
             headers = {"authorization": f"Bearer {key}"} if key else {}
             responses = {route: web.request(*route, headers=headers) for route in routes}
-            return {route for route, each in responses.items() if each.is_error and words in refusal(each)[1]}
+            return {route for route, each in responses.items() if each.is_error and words in str(each.json()["error"])}
 
         routes = every_route(keyed.context)
         assert routes_refusing(None, "needs a key") == routes_refusing("wrong", "not one of") == routes - OPEN
@@ -136,7 +140,13 @@ def test_a_full_queue_is_a_rate_limit(long_model):
             "messages": CHAT["messages"],
             "extra_body": {"ignore_eos": True},
         }
+        running = small.client.submit("Hi", sampling=ENDLESS_SAMPLING)
+        wait_for_requests(small.client, running=1)
+        waiting = small.client.submit("Hi", sampling=ENDLESS_SAMPLING)
+        wait_for_requests(small.client, running=1, waiting=1)
         with pytest.raises(openai.RateLimitError) as caught:
-            api.chat.completions.create(**request, n=3)
+            api.chat.completions.create(**request)
+        waiting.cancel()
+        running.cancel()
         assert caught.value.response.headers["retry-after"] == "1"
         assert_drains(small.client)
