@@ -76,7 +76,7 @@ def carry_over_adapters(adapter_store: Pathlike, old_model: Pathlike, new_model:
     if moved and is_rescaled:
         warnings.warn(
             f"The norms of {old.name} and {new.name} differ, as after AWQ or SmoothQuant, which rescale channels. An "
-            "adapter that was trained on one may answer much worse on the other. Swap the two names to move them back.",
+            "adapter that was trained on one answers differently on the other. Swap the two names to move them back.",
             stacklevel=2,
         )
     return len(moved)

@@ -104,4 +104,4 @@ class Bitsandbytes8Bit(_Bitsandbytes):
             raise InvalidArgumentError(f"{order} says that the matrix is in a GPU's tiles: save the model again")
         codes = published.read_signed(tensors, f"{matrix.path}.weight", 8, matrix.rows, matrix.columns)
         largest = read_floats(tensors, f"{matrix.path}.SCB", matrix.rows)
-        return Codes(self._packing(matrix), codes, largest[:, None] / 127)
+        return Codes(self._packing(matrix), codes, largest[:, None] / np.float32(127))

@@ -11,7 +11,7 @@ from lora_cache.models.spec import Packing
 
 RESCALED = (
     "AWQ usually rescales the channels between modules. An adapter that was trained on this checkpoint is exact, but "
-    "one that was trained on the original model then sees other inputs, and may answer much worse."
+    "one that was trained on the original model then sees other inputs, so its answers drift."
 )
 # An AWQ word holds its eight outputs in the order 0, 2, 4, 6, 1, 3, 5, 7. This is the place of each.
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
