@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.messages import Sampling
+from lora_cache.messages import OutputFormat, Sampling
 
 REQUEST_ID_HEADER = "x-request-id"
 MAX_CHOICES = 256  # the most answers that one call may ask for
@@ -62,6 +62,8 @@ def check_sampling(sampling: object, vocab_size: int) -> Sampling:
         raise InvalidArgumentError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({sampling.max_tokens})")
     if sampling.prompt_only and (sampling.max_tokens or sampling.min_tokens):
         raise InvalidArgumentError("prompt_only generates nothing, so it cannot go with max_tokens or min_tokens")
+    if not isinstance(sampling.output_format, OutputFormat | None):
+        raise InvalidArgumentError(f"output_format must be an OutputFormat, not {sampling.output_format!r:.80}")
     _check_sizes(sampling, vocab_size)
     stop_token_ids = check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     allowed = check_token_ids("allowed_token_ids", sampling.allowed_token_ids, vocab_size)

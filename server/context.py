@@ -5,12 +5,13 @@ import functools
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from lora_cache.engine import handle_of
 from lora_cache.errors import ResourceExhaustedError, UnavailableError
+from lora_cache.grammars.permission import NotCompiledError, without_compiling
 from lora_cache.messages import Adapter
 from lora_cache.models.sandbox import MAX_WORKERS
 from server.access import Access
@@ -34,6 +35,7 @@ MAX_CONCURRENT_UPLOADS = 256
 # For a request up to this size, tokenising on the event loop costs less than the trip to another thread.
 _INLINE_REQUEST_BYTES = 2048
 _UPLOAD_THREADS = 2  # Uploads have their own threads, so that a crowd of them holds up no other call.
+_GRAMMAR_THREADS = 4
 
 
 class FrontOptions(NamedTuple):
@@ -77,6 +79,7 @@ class ServerContext:
         self._upload_lanes = Lanes(_UPLOAD_THREADS, "lora-cache-upload")
         self._adapter_thread = ThreadPoolExecutor(1, "lora-cache-adapters")
         self._tokenizer_thread = ThreadPoolExecutor(1, "lora-cache-tokenizer")
+        self._grammar_lanes = Lanes(_GRAMMAR_THREADS, "lora-cache-grammars")
         self.template_lanes = Lanes(MAX_WORKERS, "lora-cache-templates")
 
     @property
@@ -127,21 +130,20 @@ class ServerContext:
             self.calls -= 1
 
     async def submit(self, submit: Callable[[], Started], request_bytes: int, task_id: int | None) -> Started:
-        """Runs a function that calls `engine.submit`, in a thread if the request is large, or may have to wait."""
-        engine = handle_of(self.engine)
+        """Runs a function that calls `engine.submit`, in a thread if the request is large, or may have to wait.
+
+        If the request has a new grammar, the function is stopped there, and is called again in its tenant's lane.
+        """
+        engine, attempt = handle_of(self.engine), functools.partial(without_compiling, submit)
         if task_id is not None:
             await answered(engine.look_up(task_id))
-        if (lane := engine.template_lane(task_id)) is not None:
-            submitting = await self.template_lanes.start(lane, submit)
-        elif request_bytes <= _INLINE_REQUEST_BYTES and not engine.needs_store_lookup(task_id):
-            return submit()
-        else:
-            submitting = asyncio.get_running_loop().run_in_executor(None, submit)
-        try:
-            return await asyncio.shield(submitting)
-        except asyncio.CancelledError:
-            submitting.add_done_callback(cancel_orphan)
-            raise
+        with suppress(NotCompiledError):
+            if (lane := engine.template_lane(task_id)) is not None:
+                return await _shielded(await self.template_lanes.start(lane, attempt))
+            if request_bytes <= _INLINE_REQUEST_BYTES and not engine.needs_store_lookup(task_id):
+                return attempt()
+            return await _shielded(asyncio.get_running_loop().run_in_executor(None, attempt))
+        return await _shielded(await self._grammar_lanes.start(engine.tenant, submit))
 
     async def run_adapter_call(self, method: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
         """Runs an engine method that may have to wait for a change of adapters.
@@ -198,6 +200,7 @@ class ServerContext:
         self._codec_thread.shutdown()
         self._upload_lanes.close()
         self._tokenizer_thread.shutdown()
+        self._grammar_lanes.close()
         self.template_lanes.close()
 
     @contextmanager
@@ -221,6 +224,14 @@ async def answered(look_up: Future[None] | None) -> None:
     """Waits for the adapter sources without holding a thread, so that a slow one holds up nobody else."""
     if look_up:
         await asyncio.wrap_future(look_up)
+
+
+async def _shielded(submitting: "asyncio.Future[Started]") -> Started:
+    try:
+        return await asyncio.shield(submitting)
+    except asyncio.CancelledError:
+        submitting.add_done_callback(cancel_orphan)
+        raise
 
 
 def cancel_orphan(submitting: "asyncio.Future[Started]") -> None:

@@ -49,3 +49,11 @@ def server(shared_server):
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="session")
+def tool_model(tmp_path_factory):
+    """A tiny Llama whose template has tools and thinking."""
+    from tests.support.tools import make_tool_model
+
+    return make_tool_model(tmp_path_factory.mktemp("tool-model"))

@@ -13,6 +13,7 @@ from lora_cache.messages import Classification, Completion, FinishReason, Usage
 from lora_cache.step.result import Choice
 
 if TYPE_CHECKING:
+    from lora_cache.chat.reader import ReplyReader
     from lora_cache.engine.model import ServedModel
     from lora_cache.models.tokenizer import Tokenizer
 
@@ -90,6 +91,7 @@ class Generation:
         self.model = model
         self.prompt_ids = prompt_ids
         self.label_logits: list[float] = []  # A classifier's answer is put here before the request ends.
+        self.reply_reader: ReplyReader | None = None  # It takes apart an answer that may have a thought or calls.
         self._cancel = cancel
         self._lock = threading.Lock()
         self._unread: _Unread | None = None
@@ -161,7 +163,8 @@ class Generation:
             unread, self._unread = self._unread, None
         if unread is None:
             raise RuntimeError("this generation has already been read to its end")
-        return unread.completion(self)
+        completion = unread.completion(self)
+        return self.reply_reader.read(completion) if self.reply_reader else completion
 
 
 class Generations:

@@ -15,6 +15,7 @@ from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.catalog import Catalog
 from lora_cache.catalog.usage import Counts
 from lora_cache.catalog.version import AdapterVersion
+from lora_cache.chat.reply import Reply, plan_reply
 from lora_cache.engine.admin.tenant_stats import tenant_activity
 from lora_cache.engine.admin.view import AdapterView
 from lora_cache.engine.admin.writer import Upload
@@ -23,12 +24,12 @@ from lora_cache.engine.job import Job
 from lora_cache.engine.loop import Loop
 from lora_cache.engine.model import ServedModel
 from lora_cache.engine.outputs.classification import drop_padding, without_generation_prompt
-from lora_cache.engine.outputs.stops import special_tokens_in
-from lora_cache.engine.prompts import is_chat, prompt_token_ids
+from lora_cache.engine.outputs.decoding import decoding
+from lora_cache.engine.prompts import prompt_token_ids, settled
 from lora_cache.engine.timings import Activity, Timings
 from lora_cache.errors import DeadlineExceededError, InvalidArgumentError, LoraCacheError, NotFoundError
 from lora_cache.memory_plan import MemoryPlan
-from lora_cache.messages import CacheStats, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
+from lora_cache.messages import CacheStats, Chat, Prompt, Sampling, TenantUsage, Tier, deadline_seconds
 from lora_cache.owners import owner_of
 from lora_cache.scheduler.group import Group
 from lora_cache.scheduler.scheduler import Scheduler
@@ -145,7 +146,9 @@ class EngineHandle:
             raise InvalidArgumentError("adapter_digest picks a version of an adapter, but the request names no adapter")
         adapter = None if brings_weights else self.find_description(task_id, served, digest)
         tokenizer, vocab_size = served.tokenizer_for(adapter), served.vocab_size_for(adapter)
-        if task_id is not None and adapter is None and not tokenizer.has_template and is_chat(prompt):
+        prompt = settled(prompt)
+        chat = prompt if isinstance(prompt, Chat) else None
+        if task_id is not None and adapter is None and not tokenizer.has_template and chat:
             # The adapter may have had a template, so its absence is the error that the caller can mend.
             raise NotFoundError(f"there is no adapter {task_id} for the model {served.name!r}, which has no template")
         longest = served.limits.max_model_len
@@ -158,6 +161,13 @@ class EngineHandle:
             raise InvalidArgumentError("every token is a stop token, so min_tokens cannot be met")
         if sampling.min_tokens and sampling.allowed_token_ids and ending_ids.issuperset(sampling.allowed_token_ids):
             raise InvalidArgumentError("every token in allowed_token_ids is a stop token, so min_tokens cannot be met")
+        reply = Reply() if sampling.prompt_only else plan_reply(chat, prompt_ids, tokenizer, sampling.output_format)
+        source = reply.source()
+        for name in ("min_tokens", "allowed_token_ids"):  # Either could leave the grammar no token.
+            if source and getattr(sampling, name):
+                raise InvalidArgumentError(f"{name} cannot go with an output format or with tools")
+        grammar = source and served.grammars.compile(source, tokenizer, vocab_size, self.tenant)
+        decode, special_stops = decoding(tokenizer, sampling, reply)
         request_id, limits = next(self._request_ids), self._admin.settings()
         key = None if task_id is None else self._admin.key(task_id)
         generation = Generation(request_id, served, prompt_ids, cancel=lambda: self._loop.cancel(request_id))
@@ -175,10 +185,12 @@ class EngineHandle:
             sampling=sampling,
             max_tokens=1 if sampling.prompt_only else min(max_tokens, longest - len(prompt_ids)),
             ending_ids=ending_ids,
-            special_stops=special_tokens_in(sampling.stop, tokenizer) if sampling.skip_special_tokens else {},
+            special_stops=special_stops,
+            reply=reply,
+            grammar=grammar,
             arrived_at=now,
             deadline=None if timeout is None else now + timeout,
-            decode=tokenizer.decode if sampling.skip_special_tokens else tokenizer.decode_all,
+            decode=decode,
             generation=generation,
             brought_weights=brings_weights,
             checked_for=adapter,

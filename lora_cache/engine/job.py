@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from lora_cache.adapters.layout import AdapterDescription
 from lora_cache.catalog.usage import Counts
+from lora_cache.chat.reader import ReplyReader
+from lora_cache.chat.reply import Reply
 from lora_cache.engine.generation import Generation, Piece
 from lora_cache.engine.outputs.classification import check_use
 from lora_cache.engine.outputs.stops import Stops
 from lora_cache.engine.prompts import OpeningIds
 from lora_cache.errors import InvalidArgumentError, NotFoundError
+from lora_cache.grammars.constraint import Constraint, Grammar
 from lora_cache.messages import FinishReason, Sampling, Usage
 from lora_cache.models.detokenizer import Detokenizer
 from lora_cache.sampling.state import SamplingState
@@ -44,6 +47,8 @@ class Job:
     digest: str = ""  # of the version that it asks for, or empty for the current one
     call_id: str = ""  # the request id that a front has returned to its client
     special_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in its stop strings
+    reply: Reply = field(default_factory=Reply)
+    grammar: Grammar | None = None
     classifies: bool = False
     checked_for: AdapterDescription | None = None  # the adapter that it was checked and tokenised for
     remake: Callable[["Job"], "Job"] | None = None  # checks and tokenises it again, for the adapter as it is now
@@ -53,6 +58,7 @@ class Job:
     last_token_at: float | None = None
     prompt_scores: list[Choice] = field(default_factory=list)  # kept until the first piece of the answer
     sampling_state: SamplingState = field(init=False)
+    constraint: Constraint | None = field(init=False)
     _detokenizer: Detokenizer = field(init=False)
     _stops: Stops = field(init=False)
 
@@ -60,7 +66,7 @@ class Job:
         self.sampling_state = SamplingState(self.sampling, self.prompt_ids, self.ending_ids)
         if self.choice_index:
             self.sampling_state = self.sampling_state.fork(self.prompt_ids, self._seed())
-        self._detokenizer = self._new_detokenizer()
+        self._begin_answer()
         self._stops = Stops(self.sampling.stop, self.special_stops, keep=self.sampling.include_stop_str_in_output)
 
     def another_choice(self, generation: Generation, index: int) -> "Job":
@@ -71,12 +77,16 @@ class Job:
         job = copy.copy(self)
         job.request_id, job.generation, job.choice_index = generation.request_id, generation, index
         job.sampling_state = self.sampling_state.fork(self.prompt_ids, job._seed())
-        job._detokenizer = self._new_detokenizer()
+        job._begin_answer()
         job._stops = self._stops.fork()
         return job
 
-    def _new_detokenizer(self) -> Detokenizer:
-        return Detokenizer(self.decode, () if isinstance(self.prompt_ids, OpeningIds) else self.prompt_ids)
+    def _begin_answer(self) -> None:
+        # A new text loses its first space, but not if a format has counted that space.
+        is_new_text = isinstance(self.prompt_ids, OpeningIds) and not self.reply.output_format
+        self._detokenizer = Detokenizer(self.decode, () if is_new_text else self.prompt_ids)
+        self.constraint = self.grammar and Constraint(self.grammar, self.ending_ids)
+        self.generation.reply_reader = ReplyReader(self.reply) if self.reply.has_parts else None
 
     def _seed(self) -> int | None:
         """Returns this choice's own seed. With the same one, all the answers to a prompt would be the same."""
@@ -87,6 +97,7 @@ class Job:
         self.sampling, self.ending_ids, self.special_stops = other.sampling, other.ending_ids, other.special_stops
         self.sampling_state = other.sampling_state.fork(self.prompt_ids, other.sampling.seed)
         self._stops = other._stops.fork()
+        self._begin_answer()
 
     @property
     def tenant_name(self) -> str:
@@ -111,6 +122,8 @@ class Job:
         count = state.output_tokens
         ended, full = token_id in self.ending_ids, count >= self.scheduled.max_tokens
         text = "" if ended and not self.sampling.include_stop_str_in_output else self._detokenizer.push(token_id)
+        if self.constraint and not ended:
+            ended = self.constraint.advance(token_id)
         if ended or full:
             text += self._detokenizer.flush()
         if self.sampling.stop:
@@ -145,7 +158,10 @@ class Job:
             adapter_found_in=self.scheduled.adapter_found_in,
         )
 
-    def non_finite_error(self) -> InvalidArgumentError:
+    def sampling_error(self) -> InvalidArgumentError:
+        """Explains why the sampler found no token with a finite logit."""
+        if self.constraint and (problem := self.constraint.problem()):
+            return InvalidArgumentError(problem)
         culprit = "the base model" if self.lora_task_id is None else f"the adapter of task {self.lora_task_id}"
         return InvalidArgumentError(f"{culprit} gave logits that are not finite: its values overflow on this input")
 

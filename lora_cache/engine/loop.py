@@ -23,9 +23,10 @@ from lora_cache.errors import (
     told_to_tenant,
 )
 from lora_cache.executor.interface import Executor, Step
+from lora_cache.grammars.constraint import MaskMaker
 from lora_cache.owners import task_id_of
 from lora_cache.scheduler.scheduler import Scheduler
-from lora_cache.step.plan import StepPlan
+from lora_cache.step.plan import Output, StepPlan
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class Loop:
         self._deferred: dict[int | None, dict[int, Job]] = {}  # by task id, while its weights are being written
         self._remaking: set[int] = set()  # the requests that another thread is tokenising again
         self._outbox = Outbox()
+        self._mask_maker = MaskMaker()
         self._running: _Launched | None = None  # the step that the device works on between two turns
         self._last_step_ended_at = 0.0
         self._loads_started_at: dict[Copy, float] = {}
@@ -242,8 +244,13 @@ class Loop:
         return _Launched(plan, self._executor.launch(plan), now)
 
     def _sample(self, launched: _Launched) -> None:
-        jobs = (self._jobs.get(span.request_id) for span in launched.plan.spans)
-        launched.step.sample({job.request_id: job.sampling_state for job in jobs if job})
+        spans = [(span, job) for span in launched.plan.spans if (job := self._jobs.get(span.request_id))]
+        masks = self._mask_maker.masks(
+            (job.request_id, job.constraint, span.drafts)
+            for span, job in spans
+            if job.constraint and span.output_rows and span.output is Output.SAMPLE
+        )
+        launched.step.sample({job.request_id: job.sampling_state for _, job in spans}, masks)
 
     def _finish(self, launched: _Launched) -> None:
         """Waits for a step, commits it, and delivers its outputs to the requests that have not ended since."""
@@ -251,7 +258,7 @@ class Loop:
         self._scheduler.commit(launched.plan, result, now - max(launched.launched_at, self._last_step_ended_at), now)
         self._last_step_ended_at = now
         for request_id in sorted(result.failed & self._jobs.keys()):
-            self.fail(request_id, self._jobs[request_id].non_finite_error())
+            self.fail(request_id, self._jobs[request_id].sampling_error())
         for request_id, choices in result.scored.items():
             if job := self._jobs.get(request_id):
                 job.prompt_scores += choices

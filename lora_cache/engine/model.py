@@ -11,8 +11,10 @@ from lora_cache.adapters.prepare import PreparedAdapter, prepare_adapter, read_a
 from lora_cache.adapters.shards import values_by_devices
 from lora_cache.adapters.text import TextReader, with_text
 from lora_cache.adapters.text_files import STORED_SETTINGS
+from lora_cache.chat.formats import MARKERS
 from lora_cache.engine.outputs.classification import read_pad_token_id
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.grammars.compiler import GrammarCompiler
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
 from lora_cache.models.checkpoint import CONFIG, Checkpoint
@@ -41,6 +43,7 @@ class ServedModel(ScheduledModel):
         self.dtype = memory.dtype
         self._pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
         self.tokenizer = Tokenizer(checkpoint.folder, chat_template)
+        self.grammars = GrammarCompiler(self.tokenizer, MARKERS)
         self._text_reader = TextReader(checkpoint, self.tokenizer)
         # A file can be larger than its adapter: its values may be wider, and PEFT may add copies of the embeddings.
         values = (plan.host_cache_bytes + 2 * memory.weight_bytes) * plan.tensor_parallel // self.dtype.itemsize

@@ -1,9 +1,10 @@
 """Turns a prompt of any form into checked token ids."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
+from lora_cache.chat.history import for_template, texts_of
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Chat, Prompt, Sampling
 from lora_cache.models.tokenizer import Tokenizer
@@ -21,14 +22,20 @@ class OpeningIds(list[int]):
     """The tokens of a chat that opens the assistant's turn. Its answer is a new text, which no space precedes."""
 
 
-def is_chat(prompt: Prompt) -> bool:
-    return isinstance(prompt, Chat) or (isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping))
+def settled(prompt: Prompt) -> Prompt:
+    """Returns a prompt that can be read again, with bare messages as a `Chat`. It checks nothing."""
+    if isinstance(prompt, Chat):
+        return replace(prompt, messages=list(prompt.messages)) if isinstance(prompt.messages, Iterator) else prompt
+    if isinstance(prompt, str | bytes | Mapping) or not isinstance(prompt, Iterable):
+        return prompt
+    items: list[Any] = prompt if isinstance(prompt, list) else list(prompt)
+    return Chat(items) if items and isinstance(items[0], Mapping) else items
 
 
 def prompt_token_ids(
     prompt: Prompt, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, sampling: Sampling, max_tokens: int
 ) -> list[int]:
-    """Tokenises a prompt. If `max_tokens` is not zero, the prompt must leave room for at least one more token."""
+    """Tokenises a `settled` prompt. If `max_tokens` is not zero, the prompt must leave room for one more token."""
     least_limit = LEAST_TRUNCATED_BYTES_LIMIT if sampling.truncate_prompt_tokens else LEAST_PROMPT_BYTES_LIMIT
     max_bytes = max(least_limit, MAX_PROMPT_BYTES_PER_TOKEN * max_model_len)
     if isinstance(prompt, str):
@@ -38,11 +45,8 @@ def prompt_token_ids(
         token_ids = _chat_token_ids(prompt, tokenizer, max_model_len, max_bytes)
     elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise InvalidArgumentError(f"a prompt is text, token ids or a list of messages, not {type(prompt).__name__}")
-    elif (items := list(prompt)) and isinstance(items[0], Mapping):
-        prompt = Chat(cast(list[Mapping[str, str]], items))
-        token_ids = _chat_token_ids(prompt, tokenizer, max_model_len, max_bytes)
     else:
-        token_ids = cast(list[int], items)
+        token_ids = cast(list[int], prompt)
     if not token_ids:
         raise InvalidArgumentError("the prompt is empty")
     if sampling.truncate_prompt_tokens > 0:
@@ -72,10 +76,9 @@ def _chat_token_ids(chat: Chat, tokenizer: Tokenizer, max_model_len: int, max_by
             f"{TOO_LONG}: the chat has {len(items):,} messages, "
             f"and may have only {max_model_len:,} tokens (--max-model-len)"
         )
-    messages = [_check_message(message) for message in items]
-    texts = [str(value) for message in (*messages, chat.chat_template_kwargs) for value in message.values()]
-    _check_prompt_bytes(texts, max_model_len, max_bytes)
-    return tokenizer.encode_chat(replace(chat, messages=messages), 2 * max_bytes)
+    chat = for_template(replace(chat, messages=items), tokenizer)
+    _check_prompt_bytes(texts_of(chat), max_model_len, max_bytes)
+    return tokenizer.encode_chat(chat, 2 * max_bytes)
 
 
 def _check_prompt_bytes(texts: Iterable[str], max_model_len: int, limit: int) -> None:
@@ -84,11 +87,3 @@ def _check_prompt_bytes(texts: Iterable[str], max_model_len: int, limit: int) ->
             f"{TOO_LONG}: it has {size_bytes:,} bytes; the limit is {limit:,}, "
             f"as prompt and answer may have {max_model_len:,} tokens together (--max-model-len)"
         )
-
-
-def _check_message(message: object) -> Mapping[str, str]:
-    if not isinstance(message, Mapping) or not message.get("role") or "content" not in message:
-        raise InvalidArgumentError('each chat message needs a "role" and a "content"')
-    for key in ("role", "content"):
-        check_text(f"a message's {key}", message[key])
-    return message

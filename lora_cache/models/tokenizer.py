@@ -4,7 +4,8 @@ import copy
 import functools
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,10 +20,14 @@ from lora_cache.messages import Chat
 from lora_cache.models.json_file import quoted, read_object
 from lora_cache.models.sandbox import render_template
 from lora_cache.models.text_settings import AddedToken, TextSettings
+from lora_cache.validation import check_text
 
 _ADAPTER_TOKENIZERS = 64  # This many are kept ready. Another is made when a request needs it.
 _END_OF_MESSAGE = "END_OF_THE_CONTINUED_MESSAGE"
 _JSON_FILES = ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
+# A byte-level vocabulary writes each unprintable byte as a character from U+0100 up, and the others as themselves.
+_UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_STAND_INS = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
 
 
 class Tokenizer:
@@ -49,6 +54,9 @@ class Tokenizer:
         self._backend.no_padding()
         self.saved_template = default_template(self._tokenizer.chat_template)
         self._template, self._is_sandboxed = chat_template or self.saved_template, False
+        named = self._tokenizer.chat_template
+        self._tools_template = named.get("tool_use", "") if isinstance(named, Mapping) and not chat_template else ""
+        self.changes: Hashable = ()  # It is equal for two tokenizers of a model if they have the same tokens.
         self.named_tokens: dict[str, Any] = dict(self._tokenizer.special_tokens_map)
         self.end_token_ids = frozenset({self._tokenizer.eos_token_id} - {None})
         self.plain_tokens: int = self._backend.get_vocab_size(with_added_tokens=False)
@@ -65,8 +73,9 @@ class Tokenizer:
         own.end_token_ids = self.end_token_ids | {*text.end_token_ids}
         own.named_tokens = self.named_tokens | dict(text.named_tokens)
         if text.chat_template:
-            own._template, own._is_sandboxed = text.chat_template, True
+            own._template, own._tools_template, own._is_sandboxed = text.chat_template, "", True
         if text.added_tokens or text.removed_token_ids:
+            own.changes = (text.added_tokens, text.removed_token_ids)
             kept = self.added_tokens.keys() - {*text.removed_token_ids}
             own.added_tokens = {key: self.added_tokens[key] for key in kept}
             own.added_tokens |= {token.id: token for token in text.added_tokens}
@@ -76,6 +85,10 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return bool(self._template)
+
+    def template(self, *, with_tools: bool) -> str:
+        """Returns the chat template. A base model may have one of its own for chats that have tools."""
+        return (with_tools and self._tools_template) or self._template
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -114,7 +127,14 @@ class Tokenizer:
         if chat.continue_final_message:
             messages[-1]["content"] += _END_OF_MESSAGE + " "
         variables = {**self.named_tokens, **chat.chat_template_kwargs, "add_generation_prompt": chat.opens_answer}
-        text = self._render(messages, variables, max_bytes)
+        render = functools.partial(self._render, self.template(with_tools=bool(chat.tools)), messages, max_bytes)
+        text = check_text("the chat", render(variables | {"tools": list(chat.tools) or None}))
+        if chat.tools and not _shows_tools(text, lambda: render(variables | {"tools": None})):
+            whose = "adapter" if self._is_sandboxed else "model"
+            raise InvalidArgumentError(
+                f"the {whose}'s chat template drops tools, so the model would never see them: "
+                "use a template that shows them, or ask for a JSON schema instead"
+            )
         if chat.continue_final_message:
             text, found, rest = text.rpartition(_END_OF_MESSAGE)
             if not found:
@@ -122,13 +142,12 @@ class Tokenizer:
             text = text if rest.startswith(" ") else text.rstrip()  # The template trims its messages.
         return self.encode(text, add_special_tokens=False)
 
-    def _render(self, messages: list[dict[str, str]], variables: dict[str, Any], max_bytes: int) -> str:
+    def _render(self, template: str, messages: list[dict[str, Any]], max_bytes: int, variables: dict[str, Any]) -> str:
         if self._is_sandboxed:
-            given = variables | {"messages": messages, "tools": None, "documents": None}
-            return render_template(self._template, given, max_bytes)
+            return render_template(template, variables | {"messages": messages, "documents": None}, max_bytes)
         try:
             render = self._tokenizer.apply_chat_template
-            return str(render(messages, chat_template=self._template, tokenize=False, **variables))
+            return str(render(messages, chat_template=template, tokenize=False, **variables))
         except (TemplateError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise InvalidArgumentError(f"the model's chat template refused the messages: {error}") from error
 
@@ -136,12 +155,34 @@ class Tokenizer:
         """Returns the token as the vocabulary spells it."""
         return str(self._backend.id_to_token(token_id) or "")
 
+    def token_text(self, token_id: int) -> str:
+        """Returns how a token reads in the middle of a text."""
+        # The token is decoded after a copy of itself, because a decoder may drop the space at the start of a text.
+        return self.decode_all([token_id] * 2)[len(self.decode_all([token_id])) :]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns a token's bytes in the middle of a text. They may be only part of a character."""
+        if "\N{REPLACEMENT CHARACTER}" in self.decode_all([token_id]):
+            piece = self.piece(token_id)
+            if one_byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(one_byte[1])
+            if max(latin := piece.translate(_STAND_INS)) <= "\xff":
+                return latin.encode("latin-1")
+        return self.token_text(token_id).encode()
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def decode_all(self, token_ids: Sequence[int]) -> str:
         """Decodes the special tokens too."""
         return self.decode(token_ids, skip_special_tokens=False)
+
+
+def _shows_tools(text: str, render_without: Callable[[], str]) -> bool:
+    try:
+        return text != render_without()
+    except InvalidArgumentError:  # The template cannot do without them.
+        return True
 
 
 def default_template(saved: Any) -> str:

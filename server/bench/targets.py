@@ -39,8 +39,11 @@ class GrpcTarget:
     def __init__(self, client: Client, vocab_size: int, model: str = "") -> None:
         self._client, self.vocab_size, self._model = client, vocab_size, model
 
+    def sampling(self, request: Request) -> Sampling:
+        return Sampling(max_tokens=request.output_tokens, ignore_eos=True)
+
     def complete(self, request: Request, adapter: str | None, on_tokens: OnTokens) -> Reply:
-        sampling = Sampling(max_tokens=request.output_tokens, ignore_eos=True)
+        sampling = self.sampling(request)
         task_id = None if adapter is None else int(adapter)
         usage = None
         if on_tokens is None:

@@ -116,6 +116,7 @@ class Parameters(BaseModel):
         parsed = validate(given)
         if len(given) > len(supported := parsed.model_fields_set):
             neutral = parsed.neutral_values()
+            supported = {cls.model_fields[name].alias or name for name in supported}
             for name, value in given.items():
                 if name not in supported and value not in neutral.get(name, ()):
                     raise _unsupported(name, neutral.get(name, ()))

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from lora_cache.adapters.layout import AdapterDescription
+from lora_cache.chat.history import for_template, texts_of
 from lora_cache.engine import handle_of
 from lora_cache.engine.prompts import MAX_PROMPT_BYTES_PER_TOKEN
 from lora_cache.errors import InvalidArgumentError, NotFoundError
@@ -50,9 +51,9 @@ class _TokenizeChatRequest(_TokenizeRequest, ChatPrompt):
         if len(self.messages) > (most := model.stats.max_model_len):
             raise BadRequestError(f"there are {len(self.messages):,} messages; the limit is {most:,}", "messages")
         chat = self.chat()
-        size_bytes = sum(_size_bytes("messages", text) for message in chat.messages for text in message.values())
+        size_bytes = sum(_size_bytes("messages", text) for text in texts_of(chat))
         _check_size(model, "messages", size_bytes, "bytes")
-        return tokenizer.encode_chat(chat, 2 * _size_limit(model))
+        return tokenizer.encode_chat(for_template(chat, tokenizer), 2 * _size_limit(model))
 
 
 class _DetokenizeRequest(Parameters):

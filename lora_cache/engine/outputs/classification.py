@@ -1,12 +1,11 @@
 """Classifier and reward heads: which token they read, which requests they take, and what they answer."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from lora_cache.engine.prompts import settled
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Chat, Classification, Completion, Prompt
 from lora_cache.models.json_file import Fields, read_object
@@ -25,12 +24,9 @@ def read_pad_token_id(config_file: Path) -> int | None:
 
 def without_generation_prompt(prompt: Prompt) -> Prompt:
     """Returns the prompt as a classifier reads it. Its chats end with their last message, unless they say otherwise."""
-    if isinstance(prompt, Chat):
+    if isinstance(prompt := settled(prompt), Chat):
         return replace(prompt, add_generation_prompt=bool(prompt.add_generation_prompt))
-    if isinstance(prompt, str | bytes | Mapping) or not isinstance(prompt, Iterable):
-        return prompt
-    items: list[Any] = list(prompt)
-    return Chat(items, add_generation_prompt=False) if items and isinstance(items[0], Mapping) else items
+    return prompt
 
 
 def drop_padding(prompt_ids: list[int], pad_token_id: int | None) -> None:

@@ -171,7 +171,7 @@ class Answer:
         template = None
         async for delta in choice.generation:
             choice.count(delta)
-            if template and delta.finish_reason is None:
+            if template and not (delta.finish_reason or delta.reasoning or delta.tool_calls):
                 event = to_json(delta.text).join(template)
             elif choice.has_begun:
                 event = await self._encode(self._delta_event, choice, delta)

@@ -110,6 +110,7 @@ class CompletionChoice(Choice):
 
 class ChatChoice(Choice):
     id_prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    _calls_given = 0
 
     def reply_fields(self, first_delta: Completion) -> dict[str, Any]:
         # A chat has only one prompt, so vLLM gives its tokens and log-probabilities once, beside the choices.
@@ -119,7 +120,17 @@ class ChatChoice(Choice):
         return token_ids | self._prompt_logprobs(first_delta)
 
     def _content(self, delta: Completion) -> dict[str, Any]:
-        message = {"content": delta.text} if self.has_begun else {"role": "assistant", "content": delta.text}
+        message: dict[str, Any] = {} if self.has_begun else {"role": "assistant"}
+        message["content"] = delta.text or (None if delta.tool_calls else "")
+        if delta.reasoning:  # Clients know it by one name or the other.
+            message["reasoning_content"] = message["reasoning"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = calls = delta.message()["tool_calls"]
+            if self._request.stream:
+                message["tool_calls"] = [
+                    {"index": index, **call} for index, call in enumerate(calls, self._calls_given)
+                ]
+                self._calls_given += len(calls)
         return {"delta" if self._request.stream else "message": message, "logprobs": self._logprobs(delta)}
 
     def _logprobs(self, delta: Completion) -> dict[str, Any] | None:

@@ -1,12 +1,12 @@
 """The messages of a chat as OpenAI's clients send them, and their translation for a chat template."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from lora_cache.messages import Chat
 from lora_cache.validation import check_text
-from server.http.parameters import Array, NeutralValues, ParameterError, Parameters, StringOrArray
+from server.http.parameters import Array, Integer, NeutralValues, ParameterError, Parameters, StringOrArray
 
 
 class TextPart(Parameters):
@@ -22,34 +22,54 @@ class TextPart(Parameters):
         return kind
 
 
+class Function(Parameters):
+    name: str
+    arguments: Any = ""  # It is JSON as text, or else the object itself.
+    parsed_arguments: Any = None  # OpenAI's client adds its own reading of the arguments.
+
+
+class Call(Parameters):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+    index: Integer = 0  # A call that was put together from a stream still has its place.
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        return {"id": self.id, "type": self.type, "function": function}
+
+
 class Message(Parameters):
     role: str
     name: str = ""
     content: StringOrArray[TextPart] = ""
+    reasoning_content: str = ""
+    reasoning: str = ""  # vLLM's newer name for the same
+    tool_calls: Array[Call] = Field(default_factory=list)
+    tool_call_id: str = ""
+    parsed: Any = None  # OpenAI's client adds its own reading of the content.
 
     def neutral_values(self) -> NeutralValues:
         # OpenAI's client adds these when it sends one of our answers back as history.
-        return {
-            "annotations": ([],),
-            "tool_calls": ([],),
-            "reasoning": ("",),
-            "reasoning_content": ("",),
-            "refusal": ("",),
-        }
+        return {"annotations": ([],), "refusal": ("",)}
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
-        """Checks for content last, so that a message that has tool calls in its place is refused for those."""
-        if "content" not in self.model_fields_set:
+        if "content" not in self.model_fields_set and not self.tool_calls:
             raise ParameterError.missing("content")
         return self
 
-    def for_template(self, path: str) -> dict[str, str]:
+    def for_template(self, path: str) -> dict[str, Any]:
         # "developer" is OpenAI's newer word for "system", and the templates of open models do not know it.
         role = "system" if self.role == "developer" else self.role
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        name = {"name": check_text(f"{path}.name", self.name)} if self.name else {}
-        return {"role": role, "content": content} | name
+        others = {
+            "name": check_text(f"{path}.name", self.name),
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": [call.for_template() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {"role": role, "content": content} | {name: value for name, value in others.items() if value}
 
 
 class ChatPrompt(Parameters):
@@ -59,12 +79,13 @@ class ChatPrompt(Parameters):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    # The engine checks these, because Python and gRPC send them in the same shapes.
+    tools: list[Any] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
 
     def neutral_values(self) -> NeutralValues:
-        return {
-            "add_special_tokens": (False,),
-            "tools": ([],),
-        }
+        return {"add_special_tokens": (False,)}
 
     @field_validator("messages")
     @classmethod
@@ -75,4 +96,5 @@ class ChatPrompt(Parameters):
 
     def chat(self) -> Chat:
         messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
-        return Chat(messages, self.add_generation_prompt, self.continue_final_message, self.chat_template_kwargs)
+        options = (name for name in ChatPrompt.model_fields if name != "messages")
+        return Chat(messages, **{name: getattr(self, name) for name in options})

@@ -1,13 +1,14 @@
 """OpenAI's completion and chat requests as pydantic models, and their translation into the engine's terms."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from lora_cache.messages import Prompt, Sampling
+from lora_cache.messages import OutputFormat, Prompt, Sampling
 from lora_cache.validation import MAX_CHOICES, MAX_TOP_LOGPROBS
 from server.caller import REQUEST_ID
+from server.http.openai.formats import ResponseFormat, StructuredOutputs
 from server.http.openai.messages import ChatPrompt
 from server.http.parameters import (
     Integer,
@@ -95,6 +96,8 @@ class GenerationRequest(SamplingParameters):
     return_tokens_as_token_ids: bool = False
     stream: bool = False
     prompt_logprobs: Alternatives | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     def neutral_values(self) -> NeutralValues:
         return {
@@ -104,7 +107,6 @@ class GenerationRequest(SamplingParameters):
             "length_penalty": (1,),
             "priority": (0,),
             "prompt_cache_retention": ("in_memory", "in-memory"),
-            "response_format": ({"type": "text"},),
             "session_id": (-1,),
             "spaces_between_special_tokens": (True,),
             "truncation_side": ("left",),
@@ -135,6 +137,12 @@ class GenerationRequest(SamplingParameters):
     def echoes_prompt(self) -> bool:
         return False
 
+    def output_format(self) -> OutputFormat | None:
+        wanted = self.response_format.output_format() if self.response_format else None
+        if wanted and self.structured_outputs:
+            raise BadRequestError("response_format and structured_outputs cannot both be set", "structured_outputs")
+        return self.structured_outputs.output_format() if self.structured_outputs else wanted
+
     def sampling(self) -> Sampling:
         if self.min_tokens and not self.token_limit:
             raise BadRequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens (0)", "min_tokens")
@@ -144,6 +152,7 @@ class GenerationRequest(SamplingParameters):
             max_tokens=self.token_limit,
             prompt_only=self.token_limit == 0,
             logprobs=has_logprobs,
+            output_format=self.output_format(),
             prompt_logprobs=self.prompt_logprobs is not None or (self.echoes_prompt and has_logprobs),
             # The engine takes one count for both the prompt and the answer. The reply cuts each list to its own.
             top_logprobs=max(self.alternatives or 0, self.prompt_logprobs or 0),
@@ -210,8 +219,6 @@ class ChatRequest(GenerationRequest, ChatPrompt):
     # By default a chat has no limit of its own, and may run to the model's length.
     max_tokens: TokenCount = _MAX_TOKENS
     max_completion_tokens: TokenCount = _MAX_TOKENS
-    tools: list[Any] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto"] = "auto"
 
     def neutral_values(self) -> NeutralValues:
         return {
@@ -222,17 +229,10 @@ class ChatRequest(GenerationRequest, ChatPrompt):
             "function_call": ("none", "auto"),
             "functions": ([],),
             "modalities": (["text"],),
-            "parallel_tool_calls": (True, False),
             "service_tier": ("auto", "default"),
             "store": (False,),
             "verbosity": ("medium",),
         }
-
-    @model_validator(mode="after")
-    def _check_tools(self) -> Self:
-        if self.tools and self.tool_choice != "none":
-            raise BadRequestError('tools are not supported, unless tool_choice is "none"', "tools")
-        return self
 
     @model_validator(mode="after")
     def _check_top_logprobs(self) -> Self:

@@ -3,16 +3,11 @@
 import codecs
 import copy
 import functools
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from lora_cache.models.tokenizer import Tokenizer
-
-# A byte-level vocabulary writes each unprintable byte as a character from U+0100 up, and the others as themselves.
-_UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_STAND_INS = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
 
 
 class Token(NamedTuple):
@@ -35,18 +30,9 @@ class Spelling:
         return spelling
 
     def _token(self, token_id: int) -> Token:
-        # The token is decoded after a copy of itself, because a decoder may drop the space at the start of a text.
-        once, twice = (self.tokenizer.decode([token_id] * count, skip_special_tokens=False) for count in (1, 2))
-        text = twice[len(once) :]
-        if "\N{REPLACEMENT CHARACTER}" not in once:
-            return Token(text, text.encode(), is_special=not self.tokenizer.decode([token_id] * 2))
-        piece = self.tokenizer.piece(token_id)
-        if one_byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            utf8 = bytes.fromhex(one_byte[1])
-        elif max(latin := piece.translate(_STAND_INS)) <= "\xff":
-            utf8 = latin.encode("latin-1")
-        else:
-            return Token(text, text.encode(), is_special=False)
+        text, utf8 = self.tokenizer.token_text(token_id), self.tokenizer.token_bytes(token_id)
+        if utf8 == text.encode():
+            return Token(text, utf8, is_special=not self.tokenizer.decode([token_id] * 2))
         # The token is only part of a character. OpenAI spells out such a token's bytes, so that no two look alike.
         return Token("bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8), utf8, is_special=False)
 

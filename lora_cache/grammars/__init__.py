@@ -1,0 +1,1 @@
+"""Holds answers to a JSON schema, a choice, a regular expression or a grammar, with llguidance."""
