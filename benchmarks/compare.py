@@ -1,6 +1,6 @@
 """Measures the machine, this server and its peers in one run, and prints the ratios between them.
 
-    python benchmarks/compare.py --llama-server PATH --chart docs/throughput.svg
+    python benchmarks/compare.py --llama-server PATH --quantize int4 --chart docs/throughput.svg
 
 Use an idle Linux machine. Only one server runs at a time, and only ratios within a run mean anything.
 """
@@ -20,7 +20,7 @@ from statistics import median
 
 import psutil
 from hardware import measure_hardware
-from scorecard import BOUND, LIMIT, LLAMA, OURS, PEFT, Figures, draw_chart, print_ratios, ratios
+from scorecard import BOUND, LIMIT, LLAMA, LLAMA_FORMATS, OURS, PEFT, Figures, draw_chart, print_ratios, ratios
 from servers import DEFAULT_MODEL, RunningServer, lora_cache_server
 
 from lora_cache import Client, Sampling
@@ -44,7 +44,7 @@ from server.bench.workloads import (
     zipf_choices,
 )
 
-ROWS = (*map(str, BATCH_WORKLOADS), "long", "zipf", "start")
+ROWS = (*map(str, BATCH_WORKLOADS), "long", "zipf", "start", "check")
 _RUNTIME_BYTES = GIB
 _ZIPF_RANK, _ZIPF_REQUESTS_PER_USER = 4, 2
 
@@ -56,13 +56,11 @@ class Comparison:
         self.spec = self.checkpoint.spec
         self.load = Load(users=options.users, prompt_tokens=options.prompt_tokens, output_tokens=options.output_tokens)
         self.workloads = [workload for workload in BATCH_WORKLOADS if workload in options.rows]
-        self.settings = Settings(device="cpu", dtype="bfloat16", kernels=options.kernels)
+        self.settings = Settings(device="cpu", dtype="bfloat16", quantize=options.quantize, kernels=options.kernels)
         self.folder = options.work / options.model.strip("/.").replace("/", "--")
         self.figures: Figures = {}
         self.notes: dict[str, object] = {}
         self.started_at = time.perf_counter()
-        self.check_prompt = random_prompt(8, self.spec.vocab_size)
-        self.our_logprobs: dict[int | None, dict[int, float]] = {}
 
     @cached_property
     def adapter_folders(self) -> list[Path]:
@@ -78,6 +76,27 @@ class Comparison:
 
         return convert(self.checkpoint, self.adapter_folders, self.folder)
 
+    @cached_property
+    def llama_files(self) -> list[Path]:
+        from llama_peer import quantised
+
+        (model, *adapters), quantize = self.gguf_files, self.options.quantize
+        return [quantised(self.options.llama_server, model, LLAMA_FORMATS[quantize]) if quantize else model, *adapters]
+
+    def check_llama(self) -> None:
+        """Checks that both servers compute the same thing. It uses 16-bit weights, since each quantises differently."""
+        from llama_peer import check_same_work, llama_server
+
+        prompt, ours = random_prompt(8, self.spec.vocab_size), {}
+        sampling = Sampling(max_tokens=1, ignore_eos=True, logprobs=True, top_logprobs=20)
+        with self._serve(replace(self.settings, quantize=None)) as server, Client(server.address) as client:
+            for adapter in (None, 0, self.load.users - 1):
+                task_id = None if adapter is None else client.upload_adapter(self.adapter_folders[adapter]).lora_task_id
+                ours[adapter] = client.generate(prompt, lora_task_id=task_id, sampling=sampling).top_logprobs[0]
+        flags = shlex.split(self.options.llama_flags)
+        with llama_server(self.options.llama_server, self.gguf_files, slots=1, slot_tokens=9, flags=flags) as target:
+            self.note("llama.cpp's log-probabilities differ by", check_same_work(target, prompt, ours))
+
     def measure_starts(self) -> None:
         """Times a start that compiles the kernels, and one that finds them cached. The weights are downloaded first."""
         with self.checkpoint.tensors(), tempfile.TemporaryDirectory() as empty:
@@ -92,29 +111,22 @@ class Comparison:
             self._measure_workloads(OURS, target, adapters, self.workloads)
             self._measure_long(OURS, target)
             self._record_memory("memory", server, self.settings)
-            for adapter in (None, 0, len(adapters) - 1):
-                task_id = None if adapter is None else int(adapters[adapter])
-                sampling = Sampling(max_tokens=1, ignore_eos=True, logprobs=True, top_logprobs=20)
-                answer = client.generate(self.check_prompt, lora_task_id=task_id, sampling=sampling)
-                self.our_logprobs[adapter] = answer.top_logprobs[0]
 
     def measure_llama(self) -> None:
-        from llama_peer import check_same_work, llama_server
+        from llama_peer import llama_server
 
         options, load = self.options, self.load
 
         def serve(slots: int, prompt_tokens: int):
             tokens, flags = prompt_tokens + load.output_tokens, shlex.split(options.llama_flags)
-            return llama_server(options.llama_server, self.gguf_files, slots=slots, slot_tokens=tokens, flags=flags)
+            return llama_server(options.llama_server, self.llama_files, slots=slots, slot_tokens=tokens, flags=flags)
 
         alone = [workload for workload in self.workloads if len(batch_adapters(workload, load.users)) == 1]
         together = [workload for workload in self.workloads if workload not in alone]
-        with serve(1, max(load.prompt_tokens, options.long_tokens)) as target:
-            self.note(
-                "llama.cpp's log-probabilities differ by", check_same_work(target, self.check_prompt, self.our_logprobs)
-            )
-            self._measure_workloads(LLAMA, target, target.adapters, alone)
-            self._measure_long(LLAMA, target)
+        if alone or "long" in options.rows:
+            with serve(1, max(load.prompt_tokens, options.long_tokens)) as target:
+                self._measure_workloads(LLAMA, target, target.adapters, alone)
+                self._measure_long(LLAMA, target)
         if together:
             with serve(load.users, load.prompt_tokens) as target:
                 self._measure_workloads(LLAMA, target, target.adapters, together)
@@ -254,6 +266,7 @@ def parse_options() -> argparse.Namespace:
     add("--rows", ROWS, "what to measure", nargs="+", choices=ROWS, metavar="ROW")
     add("--peers", ("llama", "peft"), "whom to measure; may be empty", nargs="*", choices=("llama", "peft"))
     add("--peft-rows", ("distinct",), "the rows that PEFT runs", nargs="+", choices=ROWS[:5], metavar="ROW")
+    add("--quantize", None, "as for serve; llama.cpp then runs Q4_0 or Q8_0", type=str, choices=("int4", "int8"))
     add("--llama-server", None, "a llama-server built for this machine; without it, llama.cpp is left out", type=Path)
     add("--llama-flags", "", 'more flags for it, as in --llama-flags="-fa off"')
     add("--runs", 5, "report the median of this many runs")
@@ -278,7 +291,7 @@ def main() -> None:
     comparison = Comparison(options)
     comparison.folder.mkdir(parents=True, exist_ok=True)
     has_llama = "llama" in options.peers and options.llama_server is not None
-    files = comparison.gguf_files if has_llama else comparison.adapter_folders
+    files = comparison.llama_files if has_llama else comparison.adapter_folders
     if options.prepare:
         print(f"{len(files)} files are ready in {comparison.folder}")
         return
@@ -287,12 +300,13 @@ def main() -> None:
     hardware = measure_hardware()
     print(f"{hardware.cpu}, {hardware.cores} cores: ", end="")
     print(f"{hardware.flops / 1e9:.0f} GFLOP/s, {hardware.bytes_per_second / 1e9:.1f} GB/s", flush=True)
-    for workload in comparison.workloads:
+    for workload in () if options.quantize else comparison.workloads:  # The limit is that of 16-bit weights.
         limit = hardware.limit(comparison.spec, batch_adapters(workload, options.users), comparison.load)
         comparison.record(workload, LIMIT, [limit])
 
     has_server_rows = bool(comparison.workloads) or "long" in options.rows
     stages = {
+        comparison.check_llama: "check" in options.rows and has_llama,
         comparison.measure_starts: "start" in options.rows,
         comparison.measure_ours: has_server_rows,
         comparison.measure_llama: has_server_rows and has_llama,

@@ -27,6 +27,10 @@ DTYPE, STEP_TOKENS = torch.bfloat16, 128
 TOPICS = ("execmodel", "objects", "exceptions", "import", "types")
 
 
+def default_text() -> str:
+    return " ".join(" ".join(topics[name] for name in TOPICS).split())
+
+
 def logprobs(checkpoint: Checkpoint, spec: ModelSpec, passages: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yields each step's predictions, as [tokens, vocabulary]."""
     length, block_bytes = passages.shape[1], BLOCK_TOKENS * spec.kv_bytes_per_token(DTYPE.itemsize)
@@ -49,7 +53,7 @@ def main() -> None:
     parser.add_argument("--passages", type=int, default=2)
     parser.add_argument("--length", type=int, default=1024, choices=[STEP_TOKENS << shift for shift in range(7)])
     options = parser.parse_args()
-    text = options.text.read_text() if options.text else " ".join(" ".join(topics[name] for name in TOPICS).split())
+    text = options.text.read_text() if options.text else default_text()
     tokens = AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids
     if len(tokens) < (count := options.passages * options.length):
         parser.error(f"the text has {len(tokens):,} tokens, and the passages need {count:,}")

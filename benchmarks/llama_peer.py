@@ -1,6 +1,7 @@
-"""Runs llama.cpp's `llama-server` for comparison, on the same model and adapters as float16 GGUF files."""
+"""Runs llama.cpp's `llama-server` for comparison, on the same model and adapters as GGUF files."""
 
 import json
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,25 @@ def convert(checkpoint: Checkpoint, adapter_folders: Sequence[Path], folder: Pat
         writer.close()
         unfinished.rename(path)
     return paths
+
+
+def quantised(server_program: Path, model: Path, name: str) -> Path:
+    """Returns the float16 `model` in a format such as Q4_0, as the llama-quantize beside the server writes it."""
+    path = model.with_stem(f"model-{name}")
+    if not path.exists():
+        unfinished = path.with_suffix(".unfinished")
+        run_tool(server_program, "llama-quantize", model, unfinished, name)
+        unfinished.rename(path)
+    return path
+
+
+def run_tool(server_program: Path, name: str, *arguments: object) -> None:
+    """Runs another of llama.cpp's programs, from the server's folder."""
+    if not (program := server_program.with_name(name)).is_file():
+        raise SystemExit(f"There is no {program}: build that target of llama.cpp too.")
+    result = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise SystemExit(f"{name} failed:\n{result.stderr[-3000:]}")
 
 
 @contextmanager

@@ -16,6 +16,9 @@ from server.terminal import console
 
 OURS, LLAMA, PEFT, LIMIT, BOUND = "lora-cache", "llama.cpp", "PEFT", "limit", "bound"
 
+# This is the format of llama.cpp that each value of --quantize is compared with.
+LLAMA_FORMATS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
+
 # The figures hold every run's value, keyed by row and then by who was measured.
 Figures = dict[str, dict[str, list[float]]]
 
@@ -86,9 +89,12 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
             behind = {"facecolor": "white", "edgecolor": "none", "pad": 0.6}
             weight = "bold" if who == OURS else "normal"
             axes.bar_label(handles[who], fmt="{:,.0f}", padding=2, fontsize=9, fontweight=weight, bbox=behind)
-        ends = (place - 1.5 * width, place + 1.5 * width)
-        handles[LIMIT] = axes.hlines(figures[row][LIMIT][0], *ends, colors="#6b7280", linestyles="dotted")
-    names = {**{who: who for who in colours}, LIMIT: "the hardware's limit"}
+        if LIMIT in figures[row]:
+            ends = (place - 1.5 * width, place + 1.5 * width)
+            handles[LIMIT] = axes.hlines(figures[row][LIMIT][0], *ends, colors="#6b7280", linestyles="dotted")
+    quantize = results["options"]["quantize"]
+    formats = {OURS: quantize or "bfloat16", LLAMA: LLAMA_FORMATS[quantize], PEFT: "float32"}
+    names = {**{who: f"{who}, {formats[who]}" for who in colours}, LIMIT: "the hardware's limit"}
     shown = [who for who in names if who in handles]
     axes.legend([handles[who] for who in shown], [names[who] for who in shown], frameon=False, loc="upper right")
     axes.set_xticks(range(len(rows)), [titles[row] for row in rows])

@@ -366,7 +366,8 @@ def _buffer_values(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
     hidden, attended = _stride(spec.hidden_size), _stride(spec.query_heads * spec.head_size)
     product = max(tokens * _stride(_widest_stack(spec)), outputs * _stride(spec.vocab_size))
     packings = [module.packing for module in spec.targets[1:] if module.packing]
-    prepared = max((prepared_words(spec, packing) for packing in packings), default=0)
+    # No processor's form of a prepared input is larger than its floats, so the figure is the same on every machine.
+    prepared = max((packing.columns for packing in packings if prepared_words(spec, packing)), default=0)
     return {
         "prepared": tokens * _stride(prepared) if prepared else 0,
         "hidden": tokens * hidden,

@@ -28,3 +28,23 @@ def test_other_vector_widths_are_right_and_compile_to_their_instructions(target,
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith(f"lanes: {lanes}\n")
     assert len(re.findall(vector_fma, result.stdout)) > 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target, dot_product",
+    [
+        (("x86_64-linux-gnu", "haswell", "+avx,+avx2"), r"vpmaddubsw.*%ymm"),
+        (("x86_64-linux-gnu", "alderlake", "+avx,+avx2,+avxvnni"), r"\{vex\}\s+vpdpbusd.*%ymm"),
+        (("x86_64-linux-gnu", "skylake-avx512", "+avx512f,+avx512bw"), r"vpmaddubsw.*%zmm"),
+        (("x86_64-linux-gnu", "icelake-server", "+avx512f,+avx512bw,+avx512vnni,+avx512vbmi"), r"vpdpbusd.*%zmm"),
+        (("aarch64-linux-gnu", "neoverse-n1", "+neon,+dotprod"), r"sdot\s+v\d+\.4s"),
+        (("x86_64-linux-gnu", "nehalem", "+sse4.2"), r"pmul|pmadd"),
+    ],
+    ids=["avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "sse"],
+)
+def test_quantised_kernels_for_other_processors_are_right_and_use_their_dot_products(target, dot_product):
+    command = [sys.executable, "-m", "tests.kernels.cpu.packed_processor", *target]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(dot_product, result.stdout)) > 100
