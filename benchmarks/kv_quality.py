@@ -38,7 +38,7 @@ def logprobs(checkpoint: Checkpoint, spec: ModelSpec, passages: torch.Tensor) ->
     arena = allocate_ram(length // BLOCK_TOKENS * block_bytes)
     kernels, blocks = CpuKernels(spec, DTYPE, limits, arena), array("q", range(0, len(arena), block_bytes))
     with checkpoint.reader(DTYPE, spec) as read:
-        kernels.prepare(Decoder(kernels, read).forward)
+        kernels.prepare(Decoder(kernels, read, read.packed).forward)
     for passage in passages.tolist():
         for first in range(0, length, STEP_TOKENS):
             span = Span(0, passage[first : first + STEP_TOKENS], first, blocks, None, STEP_TOKENS)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lora_cache import Sampling
 from tests.adapters.test_saved_modules import ENDS, LARGER, Case, _answer
 from tests.end_to_end.test_classify import close_to, peft_logits
 from tests.engine.test_activation import INVOCATION, INVOKED, generate_as_peft
@@ -58,3 +59,20 @@ def test_with_quantize(tmp_path, kernels, devices):
     case = QuantisedCase(tmp_path, model, model, rounded_copy(model, "int4", tmp_path / "rounded"))
     with small_engine(model, kernels, quantize="int4", activations="exact", tensor_parallel=devices) as engine:
         case.check(engine)
+
+
+@pytest.mark.slow
+def test_int8_activations_change_little_and_alike_on_two_devices(tmp_path):
+    model = make_model(tmp_path / "model", intermediate_size=128)
+    adapter = make_adapter(tmp_path / "dora", model, use_dora=True)
+
+    def logprobs(**settings):
+        with small_engine(model, "cpu", quantize="int4", **settings) as engine:
+            task_id = engine.upload_adapter(adapter).lora_task_id
+            sampling = Sampling(max_tokens=1, logprobs=True, top_logprobs=5)
+            return engine.generate(PROMPT, lora_task_id=task_id, sampling=sampling).top_logprobs[0]
+
+    rounded, exact = logprobs(), logprobs(activations="exact")
+    assert logprobs(tensor_parallel=2) == pytest.approx(rounded, abs=1e-4)
+    assert rounded == pytest.approx(exact, abs=0.1)
+    assert rounded != pytest.approx(exact, abs=1e-4)
