@@ -16,6 +16,13 @@ from lora_cache.adapters.text_files import TEXT_FILES, TOKENIZER, VOCABULARY_FIL
 from lora_cache.errors import InvalidArgumentError, UnavailableError
 
 
+class ChangedError(UnavailableError):
+    """The files changed during their download. That says nothing against them, so it is worth trying again."""
+
+    def __init__(self) -> None:
+        super().__init__("its files keep changing: retry")
+
+
 def incomplete(cause: str) -> UnavailableError:
     return UnavailableError(f"{cause}. If its folder is still being written, retry")
 
@@ -38,7 +45,7 @@ def files_to_fetch(files: Mapping[str, File], max_weights_bytes: int) -> dict[st
     else:
         raise incomplete(f"it has no {SAFETENSORS_FILE}")
     for name, most_bytes in needed.items():
-        if name not in files or (not files[name].size_bytes and name not in TEXT_FILES):
+        if name not in files or (not files[name].size_bytes and name not in VOCABULARY_FILES):
             raise incomplete(f"its {name} is missing or empty")
         if (size_bytes := files[name].size_bytes) > most_bytes:
             raise InvalidArgumentError(f"its {name} has {size_bytes:,} bytes; the most that can fit is {most_bytes:,}")
@@ -54,23 +61,28 @@ def downloaded(origin: Origin, files: Mapping[str, File], deadline: float) -> It
                 if time.monotonic() > deadline:
                     raise TimeoutError
             if Path(folder, name).stat().st_size != file.size_bytes:
-                raise incomplete(f"its {name} changed while it was being read")
+                raise ChangedError
+            if _is_cut_short(Path(folder, name)):
+                raise incomplete(f"its {name} is cut short or damaged")
         try:
-            # The folder has no pickle for this to open. What it refuses is JSON or an array that does not parse.
-            adapter = opened.enter_context(open_source(Path(folder)))
+            adapter = opened.enter_context(open_source(Path(folder)))  # The folder has no pickle for this to open.
         except InvalidArgumentError as error:
-            raise incomplete(str(error).replace(f"{folder}/", "")) from None
-        if _is_cut_short(adapter.weights):
-            raise incomplete(f"its {SAFETENSORS_FILE} is cut short or damaged")
+            cause = str(error).replace(f"{folder}/", "")
+            raise InvalidArgumentError(cause) if SAFETENSORS_FILE in files else incomplete(cause) from None
         yield adapter
 
 
-def _is_cut_short(weights: Path) -> bool:
-    with weights.open("rb") as file:
+def _is_cut_short(path: Path) -> bool:
+    """Whether a file lacks its end. One that is wrong in any other way is left to the adapter's checks to name."""
+    if path.suffix == ".json":
+        return not path.read_bytes().rstrip(b" \t\r\n\0").endswith(b"}")
+    if path.suffix != ".safetensors":
+        return False
+    with path.open("rb") as file:
         if (start := file.read(9))[8:] not in (b"", b"{") and any(start):
-            return False  # It is another kind of file, which the adapter's checks will name.
+            return False
     try:
-        with safe_open(weights, "numpy", backend="pread"):
+        with safe_open(path, "numpy", backend="pread"):
             return False
     except SafetensorError:
         return True

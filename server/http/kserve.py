@@ -60,7 +60,7 @@ class GenerateRoutes:
             asked = read_request(model, inputs, [], engine, excludes_input=context.options.exclude_input_in_output)
             if asked.streaming and not on_stream:
                 raise InvalidArgumentError("streaming needs /generate_stream: /generate has one response")
-            generation = engine.submit(asked.prompt, lora_task_id=asked.lora_task_id, sampling=asked.sampling)
+            generation = asked.submit(engine)
             answers.append(Answer(asked, generation))
             return generation
 

@@ -51,6 +51,8 @@ class Answer:
                         if request.streaming:
                             yield self._take_outputs(), False
         except NotFoundError:
+            if request.adapter_digest:  # Sending the weights would replace the current version.
+                raise
             raise NotFoundError(_MISS.format(request.lora_task_id)) from None
         yield self._take_outputs(), True
 

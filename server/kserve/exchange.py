@@ -152,7 +152,7 @@ class Exchange:
     def _submit(self, engine: "Engine", request: Request, inputs: Mapping[str, Array]) -> "Generation":
         if "lora_weights" in inputs:
             return self._shared.submit_with_weights(engine, request, inputs["lora_weights"], inputs["lora_config"])
-        return engine.submit(request.prompt, lora_task_id=request.lora_task_id, sampling=request.sampling)
+        return request.submit(engine)
 
     def _end(self, key: tuple[str, str, str]) -> None:
         self.stop()

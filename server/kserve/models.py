@@ -52,6 +52,7 @@ _INPUTS = {
     **_scalars(
         "BOOL", "stop exclude_input_in_output return_log_probs return_num_input_tokens return_num_output_tokens"
     ),
+    "adapter_digest": Spec("BYTES"),  # This one is not TensorRT-LLM's.
     "lora_weights": Spec("FP16", (-1, -1)),
     "lora_config": Spec("INT32", (-1, -1)),
 }

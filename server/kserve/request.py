@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 from lora_cache.engine import handle_of
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Sampling
+from lora_cache.validation import check_digest
 from server.kserve import kserve_pb2 as pb
 from server.kserve.models import NEUTRAL_VALUES, UNFILLED_OUTPUTS, Model, Spec
 from server.kserve.tensors import Array
 
 if TYPE_CHECKING:
     from lora_cache import Engine
+    from lora_cache.engine.generation import Generation
     from lora_cache.models.tokenizer import Tokenizer
 
 _MAX_STOPS = 64
@@ -27,11 +29,17 @@ _NO_END_IDS = (-1, 2**32 - 1)
 class Request:
     prompt: str | list[int]
     lora_task_id: int | None
+    adapter_digest: str
     sampling: Sampling
     stop_sequences: list[list[int]]  # The front matches these itself, as the engine has no such stops.
     streaming: bool
     includes_prompt: bool
     outputs: Mapping[str, Spec]
+
+    def submit(self, engine: "Engine") -> "Generation":
+        return engine.submit(
+            self.prompt, lora_task_id=self.lora_task_id, sampling=self.sampling, adapter_digest=self.adapter_digest
+        )
 
 
 def read_request(
@@ -51,10 +59,15 @@ def read_request(
 
     if (max_tokens := scalar("max_tokens", "request_output_len")) < 1:
         raise InvalidArgumentError(f"max_tokens (request_output_len) must be at least 1, not {max_tokens}")
+    digest = check_digest(_text("adapter_digest", scalar("adapter_digest", default=b"")))
+    if digest and "lora_weights" in inputs:
+        raise InvalidArgumentError("adapter_digest picks a version that the server has: it cannot go with lora_weights")
     if "text_input" in model.inputs:
         prompt: str | list[int] = _text("text_input", scalar("text_input"))
         handle, task_id = handle_of(engine), scalar("lora_task_id")
-        tokenizer = handle.find_model(lora_task_id=task_id).tokenizer_for(handle.find_description(task_id))
+        tokenizer = handle.find_model(lora_task_id=task_id).tokenizer_for(
+            handle.find_description(task_id, None, digest)
+        )
         stops, stop_sequences = _stop_words(inputs.get("stop_words"), tokenizer)
     else:
         prompt = _input_ids(inputs["input_ids"], scalar("input_lengths"))
@@ -87,6 +100,7 @@ def read_request(
     return Request(
         prompt=prompt,
         lora_task_id=scalar("lora_task_id"),
+        adapter_digest=digest,
         sampling=sampling,
         stop_sequences=stop_sequences,
         streaming=streaming,

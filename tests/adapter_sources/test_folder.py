@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +20,8 @@ from lora_cache import (
 )
 from lora_cache.engine.sourcing import fetcher, finder
 from tests.adapter_sources.watching import Watch
+from tests.adapters.forms import load
+from tests.adapters.test_tensorrt import convert
 from tests.store.rig import PROMPT, answer, ask, open_engine, output
 from tests.support.serving import ENDLESS, assert_drains, exactly, wait_until
 from tests.support.tiny import make_adapter, make_model, peft_greedy
@@ -123,6 +126,8 @@ def test_a_half_written_folder_is_not_served(start, root, put, adapters, outputs
         lambda folder: (folder / WEIGHTS).unlink(),
         lambda folder: (folder / CONFIG).unlink(),
         lambda folder: (folder / CONFIG).write_text('{"r": '),
+        lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": [2'),
+        lambda folder: (folder / "chat_template.jinja").touch(),
         lambda folder: (folder / "tokenizer.json").write_text('{"model": {"voc'),
         *(lambda folder, size=size: (folder / WEIGHTS).write_bytes(whole[:size]) for size in (0, 5, 100, -1)),
         lambda folder: (folder / WEIGHTS).write_bytes(bytes(len(whole))),
@@ -149,9 +154,7 @@ def test_files_that_change_during_a_fetch_are_not_mixed(start, put, outputs, wat
         wait_until(lambda: watch.downloads["sql"])
         put("sql", 1)
         watch.go_on.set()
-        with pytest.raises(UnavailableError, match="changed while"):
-            asking.result()
-        assert answer(engine, "sql") == outputs[1]
+        assert asking.result() == outputs[1] and watch.downloads["sql"] == 2
 
 
 def test_a_fetch_waits_for_the_writer_to_finish_the_folder(start, put, watch, monkeypatch):
@@ -174,11 +177,23 @@ def test_what_can_never_be_served_is_refused_with_its_cause(start, root, put, mo
     make_adapter(root / "large", model, r=32)
     config = put("other", 0) / CONFIG
     config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_type": "IA3"}))
+    (put("typo", 0) / CONFIG).write_text('{"r": 8,}')
     with start(None, ram_for=2) as engine:
         causes = {"pickled": "never unpickles", "disguised": "pickle", "large": "--host-cache", "other": "IA3"}
-        for name, cause in causes.items():
+        for name, cause in (causes | {"typo": "not valid JSON"}).items():
             with pytest.raises(InvalidArgumentError, match=f"'{name}'.*{cause}"):
                 answer(engine, name)
+
+
+def test_tensorrt_llms_arrays_are_served_under_their_task_id(start, root, adapters, outputs):
+    (root / "7").mkdir()
+    arrays = dict(zip(("weights", "config"), convert(load(adapters[0])[1], 2), strict=True))
+    with start(None, adapter_source_refresh=0) as engine:
+        np.save(root / "7" / "model.lora_weights.npy", arrays["weights"])
+        with pytest.raises(UnavailableError, match=r"lora_config\.npy is missing"):
+            answer(engine, 7)
+        np.save(root / "7" / "model.lora_config.npy", arrays["config"])
+        assert answer(engine, 7)[0] == outputs[0][0] and names(engine) == ["7"]
 
 
 def test_no_name_or_link_reaches_outside_the_source(start, root, put, adapters, outputs, tmp_path):

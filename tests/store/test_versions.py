@@ -176,11 +176,16 @@ def test_every_front_has_history_rollback_rename_and_digests(start, adapters, ou
         body = {"model": "team/sql", "prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "logprobs": 0}
         reply = user.post("/v1/completions", json=body | {"adapter_digest": b, "ignore_eos": True}).json()
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == outputs[1][1]
+        triton = {"input_ids": PROMPT, "request_output_len": TOKENS, "lora_task_id": 1, "end_id": -1}
+        kept, absent = (
+            user.post("/v2/models/tensorrt_llm/generate", json=triton | {"adapter_digest": each}).json()
+            for each in (a, "0" * 8)
+        )
+        assert kept["output_ids"] == PROMPT + outputs[0][0] != PROMPT + outputs[2][0]
+        assert "no version" in absent["error"]
         asked = {"model": "team/sql", "prompt": "Hi"}
-        assert [user.post("/tokenize", json=asked | {"adapter_digest": each}).status_code for each in (b, "0" * 8)] == [
-            200,
-            404,
-        ]
+        for digest, status in ((b, 200), ("0" * 8, 404)):
+            assert user.post("/tokenize", json=asked | {"adapter_digest": digest}).status_code == status
         assert [user.post(f"/v1/adapters/1/{each}").status_code for each in ("rollback", "rename")] == [403, 403]
         assert web.post("/v1/adapters/team/sql/rollback").json()["digest"] == b
         assert web.post("/v1/adapters/1/rollback", json={"digest": a}).json()["digest"] == a

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from lora_cache.adapter_sources.download import downloaded, files_to_fetch, incomplete
+from lora_cache.adapter_sources.download import ChangedError, downloaded, files_to_fetch
 from lora_cache.adapter_sources.interface import MARKS, SILENCE_SECONDS, Origin, Source
 from lora_cache.adapters.base_model import base_model_of
 from lora_cache.adapters.files import AdapterFiles
@@ -53,7 +53,7 @@ class Fetcher:
             if (later := await self.look(owner, origin.name)) is None or later == origin:
                 return later
             origin = later
-        raise incomplete("its files keep changing")
+        raise ChangedError
 
     async def fetch(self, owner: str, origin: Origin) -> tuple[ServedModel, PreparedAdapter]:
         calls = self.calls[origin.source]
@@ -69,7 +69,7 @@ class Fetcher:
             files, copy = await calls.run(download, self._timeout)
             with copy:
                 if await self._look_in(origin.source, owner, origin.name) != origin:
-                    raise incomplete("its files changed while they were being read")
+                    raise ChangedError
                 # A tenant's checks take turns, so that slow ones leave a thread for everyone else.
                 async with self._tenants_turns[owner] if owner else contextlib.nullcontext():
                     return await asyncio.wrap_future(self._converting.submit(self._convert, files))

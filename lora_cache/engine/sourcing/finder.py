@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache, TTLCache
 
+from lora_cache.adapter_sources.download import ChangedError
 from lora_cache.adapter_sources.interface import Origin, Source
 from lora_cache.adapter_sources.naming import HASHED_IDS, is_source_name, task_id_for
 from lora_cache.catalog.catalog import Catalog
@@ -222,7 +223,10 @@ class Finder:
     async def _run_check(self, key: int, name: str, check: _Check) -> None:
         checked_at, warning = check.began_at, ""
         try:
-            checked_at = await self._update(key, name, check)
+            try:
+                checked_at = await self._update(key, name, check)
+            except ChangedError:
+                checked_at = await self._update(key, name, check)
         except LoraCacheError as cause:
             self._loop.timings.source_failures += 1
             error, checked_at = _told(cause, owner_of(key), name), time.monotonic()
@@ -258,7 +262,7 @@ class Finder:
         try:
             await self._fetch(key, origin)
         except (InvalidArgumentError, UnavailableError) as error:
-            if not isinstance(error, SourceError):  # The same files would only be refused again.
+            if not isinstance(error, SourceError | ChangedError):  # The same files would only be refused again.
                 self._refusals[owner][key] = origin, type(error)(*error.args)
             raise
         return looked_at
@@ -296,4 +300,5 @@ def _told(error: LoraCacheError, owner: str, name: str) -> LoraCacheError:
     """Returns the error as the adapter's owner is told it."""
     if isinstance(error, SourceError):
         return UnavailableError(f"the adapter {name!r} cannot be looked up or fetched: {error.told_to(owner)}")
-    return type(error)(f"the source's adapter {name!r} cannot be served: {error}")
+    kind = UnavailableError if isinstance(error, ChangedError) else type(error)
+    return kind(f"the source's adapter {name!r} cannot be served: {error}")
