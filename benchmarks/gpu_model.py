@@ -6,6 +6,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,8 +16,11 @@ from lora_cache.adapters.layout import LoraShape, lay_out
 from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.triton.backend import TritonKernels
 from lora_cache.kernels.triton.launch_table import LaunchSettings
-from lora_cache.kernels.triton.program import Operation, capture
+from lora_cache.kernels.triton.program import Beside, Operation, capture
 from lora_cache.models.families import spec_from_config
+from lora_cache.models.formats import rounding_for, with_rounding
+from lora_cache.models.formats.packed import PackedMatrix
+from lora_cache.models.spec import ModelSpec, Module
 from lora_cache.step.batch import Batch, build_batch
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.step.plan import PlacedAdapter, Span
@@ -65,6 +69,19 @@ def random_tensor(device: torch.device, name: str, shape: tuple[int, ...]) -> to
     return values.normal_(std=0.02) if len(shape) == 2 else values.fill_(1)
 
 
+def random_packed(spec: ModelSpec, module: Module) -> PackedMatrix:
+    """Stands in for a matrix that --quantize has packed."""
+    packing, rows = module.packing, module.inputs if module is spec.embedding else module.outputs
+    words = torch.empty(rows, packing.columns * packing.bits // 32, dtype=torch.int32).random_(-(2**31), 2**31)
+    scales = torch.full((rows, packing.groups), 0.001, dtype=getattr(torch, packing.scale_dtype))
+    return PackedMatrix(packing, words.view(torch.uint8), scales)
+
+
+def layer_products(kernels: TritonKernels) -> list[Operation]:
+    """The operations that multiply by the layers' base weights. They are found by the shrink beside each."""
+    return [each.main for each in kernels.operations if isinstance(each, Beside)][:-1]
+
+
 def graph_seconds(kernels: TritonKernels, operations: Sequence[Operation], batch: Batch, repeats: int) -> float:
     """The time of some of a step's operations, replayed as a CUDA graph of their own."""
     shape = kernels.stage(kernels.tiler.tile(batch))
@@ -74,8 +91,18 @@ def graph_seconds(kernels: TritonKernels, operations: Sequence[Operation], batch
 class RandomModel:
     """A model with an arena that holds `requests` adapters and as many sequences of `length` tokens."""
 
-    def __init__(self, config: dict, device: torch.device, requests: int, length: int, step_tokens: int) -> None:
-        self.spec = spec = spec_from_config(config)
+    def __init__(
+        self,
+        config: dict,
+        device: torch.device,
+        requests: int,
+        length: int,
+        step_tokens: int,
+        quantize: str | None = None,
+        int8_kv: bool = False,
+    ) -> None:
+        spec = with_rounding(spec_from_config(config), rounding_for(quantize), "the model")
+        self.spec = spec = replace(spec, int8_kv=int8_kv)
         self.requests = requests
         self.limits = BatchLimits(
             max_batch_size=requests, max_batch_tokens=step_tokens, max_model_len=spec.max_positions
@@ -83,7 +110,7 @@ class RandomModel:
         self._layout = lay_out(spec, {module.path: LoraShape(RANK, 2.0) for module in spec.targets[1:-1]})
         self._row_bytes = self._layout.piece_values[0] * DTYPE.itemsize
         self.adapter_bytes = requests * RANK * self._row_bytes
-        block_bytes, blocks = BLOCK_TOKENS * spec.kv_values_per_token * DTYPE.itemsize, -(-length // BLOCK_TOKENS)
+        block_bytes, blocks = BLOCK_TOKENS * spec.kv_bytes_per_token(DTYPE.itemsize), -(-length // BLOCK_TOKENS)
         size_bytes = self.adapter_bytes + requests * blocks * block_bytes
         self._blocks = _shuffled(range(self.adapter_bytes, size_bytes, block_bytes))
         self._arena = random_tensor(device, "arena", (1, size_bytes // DTYPE.itemsize))[0].view(torch.uint8)
@@ -91,7 +118,8 @@ class RandomModel:
     def record(self, settings: LaunchSettings | None = None) -> TritonKernels:
         """Kernels whose operations are recorded, but not yet compiled or captured."""
         kernels = TritonKernels(self.spec, DTYPE, self.limits, self._arena, settings=settings, graphs=False)
-        kernels.record(Decoder(kernels, partial(random_tensor, self._arena.device)).forward)
+        read = partial(random_tensor, self._arena.device)
+        kernels.record(Decoder(kernels, read, partial(random_packed, self.spec)).forward)
         return kernels
 
     def batch(self, requests: int, adapters: int, position: int, tokens: int = 1) -> Batch:

@@ -19,7 +19,17 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from gpu_model import DTYPE, LLAMA_3_8B, RANK, RandomModel, graph_seconds, median_seconds, random_tensor, require_gpu
+from gpu_model import (
+    DTYPE,
+    LLAMA_3_8B,
+    RANK,
+    RandomModel,
+    graph_seconds,
+    layer_products,
+    median_seconds,
+    random_tensor,
+    require_gpu,
+)
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
@@ -30,6 +40,7 @@ from lora_cache.executor.cuda_tiers import CudaTiers
 from lora_cache.kernels.triton.attention import attend, merge
 from lora_cache.kernels.triton.backend import TritonKernels
 from lora_cache.kernels.triton.expand import expand, expand_heads
+from lora_cache.kernels.triton.launch_table import launch_settings
 from lora_cache.kernels.triton.program import capture, launches
 from lora_cache.kernels.triton.sgmv import shrink
 from lora_cache.models.checkpoint import Checkpoint
@@ -99,7 +110,8 @@ def start_engine(size: Size, folder: Path, device: torch.device) -> Engine:
     words = models.WordLevel({f"w{index}": index for index in range(size.spec.vocab_size)}, "w0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
     adapters_bytes = size.requests * size.adapter_bytes
-    with mock.patch.object(Checkpoint, "reader", return_value=nullcontext(partial(random_tensor, device))):
+    read = mock.Mock(side_effect=partial(random_tensor, device))
+    with mock.patch.object(Checkpoint, "reader", return_value=nullcontext(read)):
         return Engine(
             folder,
             device=str(device),
@@ -201,6 +213,32 @@ def report_kernels(size: Size, device: torch.device, bandwidth: float) -> None:
     kernels.close()
 
 
+def report_quantised(size: Size, device: torch.device, bandwidth: float) -> None:
+    """Times a few layers, which are enough to outgrow the GPU's cache."""
+    layers, context = min(size.config["num_hidden_layers"], 8), size.prompt_tokens + size.prompt_tokens // 10
+    config = size.config | {"num_hidden_layers": layers, "vocab_size": 128}
+    settings = replace(launch_settings(torch.cuda.get_device_capability(device)), shrinks_beside=True)
+    row_counts = [rows for rows in (1, 16, 64, 256, 512, 2048) if rows <= size.step_tokens]
+    print("\nA layer's base matmuls in microseconds, by the step's tokens, and the bandwidth that one token reaches:")
+    print(f"  {'weights':10}{''.join(f'{rows:9}' for rows in row_counts)}")
+    for quantize in (None, "int8", "int4", "nf4"):
+        model = RandomModel(config, device, 1, size.step_tokens, size.step_tokens, quantize)
+        kernels = model.record(settings)
+        batches = [model.batch(1, 0, 0, rows) for rows in row_counts]
+        times = [graph_seconds(kernels, layer_products(kernels), batch, size.repeats) for batch in batches]
+        share = model.spec.weight_bytes(DTYPE.itemsize) / times[0] / bandwidth
+        print(f"  {quantize or 'bfloat16':10}{''.join(f'{each * 1e6 / layers:9.1f}' for each in times)}{share:7.0%}")
+        kernels.close()
+    print(f"\nA layer's attention, for {size.requests} requests of {context} tokens:")
+    for name in ("bfloat16", "int8"):
+        model = RandomModel(config, device, size.requests, context, size.step_tokens, int8_kv=name == "int8")
+        kernels, batch = model.record(), model.batch(size.requests, 0, context - 1)
+        seconds = graph_seconds(kernels, launches(kernels.operations, (attend, merge)), batch, size.repeats)
+        share = size.requests * context * model.spec.kv_bytes_per_token(DTYPE.itemsize) / seconds / bandwidth
+        print(f"  KV in {name:9}{seconds * 1e6 / layers:9.1f} microseconds, {share:.0%} of the bandwidth")
+        kernels.close()
+
+
 def report_copies(size: Size, device: torch.device, kernels: TritonKernels, batch: Batch) -> None:
     """A step's tables and tokens cross the same bus as the tiers' copies, which here go on throughout."""
     tiers, step = CudaTiers(size.copy_bytes, size.copy_bytes, device), kernels.tiler.tile(batch)
@@ -229,6 +267,7 @@ def main() -> None:
     print(f"A copy within the GPU reads and writes {bandwidth / 1e9:.0f} GB/s")
     report_engine(size, device, bandwidth)
     report_kernels(size, device, bandwidth)
+    report_quantised(size, device, bandwidth)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,21 @@ from lora_cache.kernels.triton.attention import attend, merge
 from lora_cache.kernels.triton.expand import expand, expand_heads
 from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
 from lora_cache.kernels.triton.norm import add_and_normalise
+from lora_cache.kernels.triton.packed import add_splits, multiply
 from lora_cache.kernels.triton.program import launches
 from lora_cache.kernels.triton.sgmv import shrink
 
 LAYERS, REQUESTS, LENGTH, STEP_TOKENS, REPEATS = 8, 64, 1104, 2048, 5
-KERNELS = (expand_heads, expand, attend, shrink, merge, add_and_normalise)  # the slowest to compile come first
+KERNELS = (
+    expand_heads,
+    expand,
+    attend,
+    shrink,
+    multiply,
+    merge,
+    add_and_normalise,
+    add_splits,
+)  # the slowest to compile come first
 LEAST_GAIN = 0.01  # less is noise
 # Each is the arguments of `RandomModel.batch`: requests, adapters, the first position, and tokens for each request.
 STEPS = {
@@ -36,6 +46,9 @@ STEPS = {
     "single": (1, 1, 1099),
     "long": (1, 1, 32768),
     "turn": (1, 1, 32768, 16),
+    "rows-128": (1, 1, 0, 128),
+    "rows-256": (1, 1, 0, 256),
+    "rows-512": (1, 1, 0, 512),
     "prompts": (2, 2, 0, 1024),
     "chunk": (1, 1, 8192, 2048),
 }
@@ -45,6 +58,7 @@ class Group(NamedTuple):
     kernels: tuple[object, ...]  # if there are none, the whole forward pass is timed
     steps: tuple[str, ...]
     choices: dict[str, tuple[object, ...]]  # every combination is tried
+    quantize: str | None = None
 
 
 GROUPS = {
@@ -83,6 +97,18 @@ GROUPS = {
         ("sixteen", "single", "long", "turn"),
         {"attention_programs": (2, 4, 8), "min_split_keys": (64, 128, 256)},
     ),
+    "packed": Group(
+        (multiply, add_splits),
+        ("distinct", "sixteen", "single"),
+        {
+            "packed_programs": (2, 4, 8),
+            "packed_outputs": (64, 128),
+            "packed_columns": (128, 256),
+            "packed_stages": (3, 4),
+        },
+        "int4",
+    ),
+    "unpacking": Group((), ("rows-128", "rows-256", "rows-512"), {"in_place_rows": (64, 128, 256, 512)}, "int4"),
     "order": Group(
         (),
         ("distinct", "identical", "single", "prompts"),
@@ -97,8 +123,10 @@ def trials(group: Group, start: LaunchSettings) -> list[LaunchSettings]:
     return list(dict.fromkeys([start, *(replace(start, **changes) for changes in combinations)]))
 
 
-def random_model(device: torch.device, layers: int) -> RandomModel:
-    return RandomModel(LLAMA_3_8B | {"num_hidden_layers": layers}, device, REQUESTS, LENGTH, STEP_TOKENS)
+def random_model(device: torch.device, layers: int, quantize: str | None) -> RandomModel:
+    """Packed weights are made on the host for each trial, so a quantised model gets a small vocabulary."""
+    config = LLAMA_3_8B | {"num_hidden_layers": layers} | ({"vocab_size": 1024} if quantize else {})
+    return RandomModel(config, device, REQUESTS, LENGTH, STEP_TOKENS, quantize)
 
 
 def operations_of(group: Group, kernels) -> list:
@@ -110,7 +138,9 @@ def operations_of(group: Group, kernels) -> list:
 
 def compile_trial(name: str, settings: LaunchSettings, kind: int) -> None:
     """Fills Triton's cache on disk with the launches of `KERNELS[kind]`. Its tensors take no memory."""
-    operations = operations_of(GROUPS[name], random_model(torch.device("meta"), 1).record(settings))
+    operations = operations_of(
+        GROUPS[name], random_model(torch.device("meta"), 1, GROUPS[name].quantize).record(settings)
+    )
     for launch in launches(operations, KERNELS[kind : kind + 1]):
         launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
 
@@ -142,14 +172,20 @@ def main() -> None:
     plan = {name: trials(GROUPS[name], start) for name in names}
     if capability < (9, 0):
         plan = {name: [each for each in settings if not each.launches_early] for name, settings in plan.items()}
-    jobs = [(name, settings, kind) for kind in range(len(KERNELS)) for name in plan for settings in plan[name]]
+    jobs = [
+        (name, settings, kind)
+        for kind, kernel in enumerate(KERNELS)
+        for name in plan
+        for settings in plan[name]
+        if kernel in (GROUPS[name].kernels or KERNELS)
+    ]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(compile_trial, *zip(*jobs, strict=True)))
 
     gc.freeze()  # each capture collects garbage, which would otherwise take most of the time
-    model = random_model(device, LAYERS)
     for name in names:
         group = GROUPS[name]
+        model = random_model(device, LAYERS, group.quantize)
         print(f"\n{name}: {', '.join(group.choices)} | microseconds a layer for {', '.join(group.steps)}")
         times = {settings: time_trial(model, group, settings) for settings in plan[name]}
         winner = min(times, key=times.__getitem__)

@@ -14,10 +14,16 @@ from tests.support.kernel_cases import (
     plain_layout,
     varied_layout,
 )
+from tests.support.packed import packed_spec
 from tests.support.triton_rig import triton_rig
 
 LIMITS = BatchLimits(max_batch_size=32, max_batch_tokens=700, max_model_len=2048)
 MODELS = {"llama-3-8b": (LLAMA_3_8B, torch.bfloat16), "qwen2.5-0.5b": (QWEN_2_5_0_5B, torch.float16)}
+MODELS |= {
+    "llama-3-8b-int4": (packed_spec(LLAMA_3_8B, "int4"), torch.bfloat16),
+    "qwen2.5-0.5b-gathered": (packed_spec(QWEN_2_5_0_5B, "int4-gathered"), torch.float16),
+    "qwen2.5-0.5b-int8-kv": (replace(QWEN_2_5_0_5B, int8_kv=True), torch.bfloat16),
+}
 
 
 def real_rig(model, graphs):

@@ -17,6 +17,7 @@ from lora_cache.kernels.triton.expand import ExpandConfig, expand, expand_heads
 from lora_cache.kernels.triton.language import INTERPRETED
 from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
 from lora_cache.kernels.triton.norm import add_and_normalise
+from lora_cache.kernels.triton.packed_products import PackedProducts
 from lora_cache.kernels.triton.program import Beside, Launch, Operation, capture, run_eagerly
 from lora_cache.kernels.triton.sgmv import shrink
 from lora_cache.kernels.triton.tables import (
@@ -32,6 +33,7 @@ from lora_cache.kernels.triton.tables import (
     max_partial_rows,
     some_rows,
 )
+from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import ModelSpec, RopeSpec
 from lora_cache.step.batch import Batch
 from lora_cache.step.limits import BatchLimits
@@ -92,6 +94,7 @@ class TritonKernels(Kernels[Rows]):
         self._arena_values = arena[: len(arena) - len(arena) % dtype.itemsize].view(dtype)
         self._rotations: dict[RopeSpec, Tensor] = {}
         self._buffers: dict[str, Tensor] = {}
+        self._packed = PackedProducts(dtype, settings, processors, self._buffers)
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
         self._has_run_saved_modules = False
         self.operations: list[Operation] = []
@@ -103,12 +106,17 @@ class TritonKernels(Kernels[Rows]):
     def load_matrix(self, weight: Tensor) -> Tensor:
         return weight.contiguous().to(self.device)  # in this order, so that no passing copy is on the GPU
 
+    def load_packed(self, matrix: PackedMatrix) -> PackedMatrix:
+        return self._packed.reordered(matrix).to(self.device)
+
     def prepare(self, forward: Callable[[], Rows]) -> None:
         needed = self.workspace_bytes(self.spec, self.dtype, self.limits)
         with on_device(self.device), explain_out_of_memory(self.device, "the workspace", needed):
             self.record(forward)
             # Tables of zeros are a step with no work: every kernel compiles, and none touches the arena.
-            run_eagerly(self.operations, StepShape(rows=1, output_rows=1, prefills=True, adapters=True))
+            for count in self._packed.row_counts if self.spec.weight_format else (1,):
+                rows, outputs = min(count, self.limits.max_batch_tokens), min(count, self.limits.max_output_rows)
+                run_eagerly(self.operations, StepShape(rows, min(rows, outputs), prefills=True, adapters=True))
             if self.arena.is_cuda:
                 self._graphs = capture(self.operations, self._graph_shapes)
                 # Torch keeps this block and cuts later tensors from it. Without it, each larger batch would take new
@@ -182,14 +190,22 @@ class TritonKernels(Kernels[Rows]):
     def close(self) -> None:
         if self.arena.is_cuda:
             torch.cuda.synchronize(self.device)
-        self._graphs, self._buffers, self.operations = {}, {}, []
+        self._graphs, self.operations = {}, []
+        self._buffers.clear()
 
     def embed(self, embedding: Linear, position_embedding: Tensor | None) -> Rows:
         hidden = self._rows("hidden", self.spec.hidden_size)
         config = self._configs.expand(embedding)._replace(looks_up=True, multiplier=self.spec.embedding_multiplier)
         self.operations.append(self._shrink(hidden, embedding, None))
         positions = None if position_embedding is None else position_embedding.contiguous()
-        self._expand(embedding, embedding.weight, hidden, config, positions)
+        base = embedding.weight
+        if embedding.packed:
+            base, config = (
+                self._rows("base", embedding.outputs).values,
+                config._replace(looks_up=False, is_looked_up=True),
+            )
+            self.operations.append(self._packed.look_up(embedding.packed, base))
+        self._expand(embedding, base, hidden, config, positions)
         if self.spec.shard:
             foreign = self._buffers["foreign_rows"][:, None]
             self.operations.append(lambda shape: hidden.values[: shape.rows].masked_fill_(foreign[: shape.rows], 0))
@@ -310,12 +326,13 @@ class TritonKernels(Kernels[Rows]):
 
     def _multiply(self, x: Rows, linear: Linear) -> Tensor:
         """Wx, with shrink beside it."""
-        base, transposed = self._rows("base", linear.outputs).values, linear.weight.T
+        base = self._rows("base", linear.outputs).values
 
-        def matmul(shape: StepShape) -> None:
+        def plain(shape: StepShape) -> None:
             rows = x.count_in(shape)
-            torch.mm(x.values[:rows], transposed, out=base[:rows])
+            torch.mm(x.values[:rows], linear.weight.T, out=base[:rows])
 
+        matmul = self._packed.product(linear.packed, x.values, x.part, x.count_in, base) if linear.packed else plain
         shrinks = self._shrink(x, linear, x.values)
         self.operations += [Beside(matmul, shrinks)] if self._settings.shrinks_beside else [shrinks, matmul]
         return base

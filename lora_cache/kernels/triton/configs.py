@@ -82,6 +82,8 @@ class Configs:
         most = _MAX_ATTENTION_BLOCK[self.itemsize]
         lines = 1 if decodes else min(settings.prefill_lines // max(head_bytes // _USUAL_HEAD_BYTES, 1), most)
         key_bytes = settings.decode_key_bytes if decodes else settings.prefill_key_bytes
+        if spec.int8_kv and not decodes:  # The scales and the widened codes take registers too.
+            key_bytes //= 2
         return AttentionConfig(
             alignment=spec.alignment_values,
             query_heads=spec.query_heads,

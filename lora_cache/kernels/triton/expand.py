@@ -31,6 +31,7 @@ class ExpandConfig(NamedTuple):
     vector_columns: int
     tile_columns: int
     looks_up: bool = False  # `base` has a row for each token id: it is the embedding
+    is_looked_up: bool = False  # `base` already has the embedding of each row's token
     multiplier: float = 1.0
     activation: str | None = None
     gated: bool = False
@@ -104,7 +105,7 @@ def _expand_tiles(
             base_rows = base + rows * width * (2 if config.gated else 1)
 
         y = _projected(lora, tile, base_rows, in_tile, bias, 0, 0, columns, inside, config)
-        if config.looks_up:
+        if config.looks_up or config.is_looked_up:
             saved = optional_items(lora.tables, lora.tables + t.SAVED_EMBEDDINGS, rows, in_tile)
             y = or_saved(y, lora.arena, saved[:, None], columns[None, :], inside[None, :], config.alignment)
         y = softcap(_activated(y * config.multiplier, config), config.softcap)

@@ -22,8 +22,10 @@ def stored_rows(arena, blocks, head, is_value, positions, config: tl.constexpr):
     rows = (head * 2 + is_value) * t.KEYS_IN_BLOCK + positions % t.KEYS_IN_BLOCK
     if config.int8_kv:
         offsets = (head + 1) * _SCALES_BYTES + rows * config.head_size
-        return in_arena(arena.to(tl.pointer_type(tl.int8)), blocks, offsets, config.kv_alignment)
-    return in_arena(arena, blocks, rows * config.head_size, config.kv_alignment)
+        stored = arena.to(tl.pointer_type(tl.int8))
+    else:
+        stored, offsets = arena, rows * config.head_size
+    return in_arena(stored, blocks, offsets, config.kv_alignment)
 
 
 @inline

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -49,6 +50,18 @@ if INTERPRETED:
             raise ValueError(f"{offsets} was promised to be a multiple of {multiple}")
         return offsets
 
+    def as_table(values):
+        return values.tobytes().hex()
+
+    def look_up(table, codes):
+        """The interpreter has no warps."""
+        found = tl.full(codes.shape, 0.0, tl.float32)
+        found.handle.data = np.frombuffer(bytes.fromhex(table), np.float32)[codes.handle.data & 15]
+        return found
+
+    def masked_or(values, mask, bits):
+        return values & mask | bits
+
     def follow_earlier_kernels():
         """The interpreter runs one kernel at a time."""
 
@@ -71,6 +84,29 @@ else:
     def aligned(offsets, multiple: tl.constexpr):
         """The one alignment hint. Arithmetic, since `tl.multiple_of` is lost on a function's arguments."""
         return offsets // multiple * multiple
+
+    def as_table(values):
+        """Takes 16 float32 values, and returns PTX that gives each thread of a warp one of them."""
+        choices = (
+            f"setp.eq.u32 own, lane, {code}; @own mov.b32 $0, {bits};"
+            for code, bits in enumerate(values.view(np.uint32))
+        )
+        start = ".reg .b32 lane; .reg .pred own; mov.u32 lane, %laneid; and.b32 lane, lane, 15;"
+        return f"{{ {start} {' '.join(choices)} }}"
+
+    @inline
+    def look_up(table: tl.constexpr, codes):
+        """Gives table[codes & 15], from the register of the thread that the code's low five bits name."""
+        # Triton must take this for a function of the codes, to lay it out as they are. LLVM sees that it is zero.
+        held = tl.inline_asm_elementwise(table, "=r,r", [codes << 1 & 1], tl.float32, is_pure=True, pack=1)
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        return tl.inline_asm_elementwise(shuffle, "=r,r,r", [held, codes], tl.float32, is_pure=True, pack=1)
+
+    @inline
+    def masked_or(values, mask: tl.constexpr, bits: tl.constexpr):
+        """Gives values & mask | bits in one instruction, where the compiler would take two."""
+        operands = [values, tl.full(values.shape, mask, tl.int32), tl.full(values.shape, bits, tl.int32)]
+        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
 
     @inline
     def follow_earlier_kernels():

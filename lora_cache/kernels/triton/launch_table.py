@@ -32,6 +32,14 @@ class LaunchSettings:
     prefill_warps: int = 4
     prefill_stages: int = 3
 
+    in_place_rows: int = 256  # a step with more rows unpacks quantised weights for cuBLAS
+    packed_programs: int = 4  # columns are split until there are this many
+    packed_outputs: int = 64
+    packed_columns: int = 128
+    packed_warps: int = 4
+    packed_stages: int = 3
+    has_warp_groups: bool = False  # four warps multiply together, which changes the best order of the codes
+
     shrinks_beside: bool = True  # in a graph, shrink forks from the base matmul and does not follow it
     launches_early: bool = False  # a kernel is set up while the one before it runs; this needs compute capability 9.0
 
@@ -39,7 +47,9 @@ class LaunchSettings:
 # By compute capability. A GPU without a row takes the defaults, which fit the least shared memory of any since sm_80.
 LAUNCH_TABLE: dict[tuple[int, int], LaunchSettings] = {
     (8, 0): LaunchSettings(prefill_lines=128, prefill_warps=8),
-    (9, 0): LaunchSettings(vector_columns=1024, prefill_lines=128, prefill_key_bytes=16384, prefill_warps=8),
+    (9, 0): LaunchSettings(
+        vector_columns=1024, prefill_lines=128, prefill_key_bytes=16384, prefill_warps=8, has_warp_groups=True
+    ),
 }
 
 

@@ -46,6 +46,17 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Series:
+    """Several operations that count as one."""
+
+    operations: tuple[Operation, ...]
+
+    def __call__(self, shape: StepShape) -> None:
+        for operation in self.operations:
+            operation(shape)
+
+
+@dataclass(frozen=True)
 class Beside:
     """Two operations that may run at once. They do in a graph, where forking costs the host nothing."""
 
@@ -57,9 +68,19 @@ class Beside:
         self.side(shape)
 
 
+def flattened(operations: Sequence[Operation]) -> Iterator[Operation]:
+    for each in operations:
+        if isinstance(each, Beside):
+            yield from flattened((each.main, each.side))
+        elif isinstance(each, Series):
+            yield from flattened(each.operations)
+        else:
+            yield each
+
+
 def launches(operations: Sequence[Operation], kernels: Sequence[object]) -> list[Launch]:
     """The launches of these kernels among the operations, in order."""
-    inner = [each.side if isinstance(each, Beside) else each for each in operations]
+    inner = flattened(operations)
     return [each for each in inner if isinstance(each, Launch) and any(each.kernel is kernel for kernel in kernels)]
 
 

@@ -7,19 +7,22 @@ from lora_cache.kernels.collectives import gathering_bytes
 from lora_cache.kernels.triton import tables
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES
 from lora_cache.kernels.triton.tables import StepShape
-from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.models.spec import ModelSpec, RopeSpec, Stack
 from lora_cache.sampling.device import sampling_bytes
 from lora_cache.step.limits import BatchLimits
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 _PREFILL_ROWS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 _GRAPHS_PER_DOUBLING = 8  # beyond those, so that padding adds at most an eighth
+# A quantised matrix is unpacked for cuBLAS in parts of this size. Its rows are counted in whole blocks.
+_MOST_UNPACKED_BYTES, _UNPACKED_ROWS = 64 << 20, 64
 
 # Allowances for what CUDA and torch take unseen. `make gpu-check` holds their sum against the driver's own count.
 _MIB = 1 << 20
 _CUBLAS_BYTES = 40 * _MIB  # for each pair of thread and stream: loading, capturing, serving
 _KERNEL_CODE_BYTES = 192 * _MIB
-_GRAPH_BYTES_PER_LAYER = 18 * (16 << 10)  # up to 18 launches
+_GRAPH_BYTES_PER_LAUNCH = 16 << 10
+_GRAPH_BYTES_PER_LAYER = 18 * _GRAPH_BYTES_PER_LAUNCH
 _NCCL_BYTES = 768 * _MIB  # its kernels, its buffers and its part of the graphs
 _ROUNDING_BYTES_PER_LAYER = 4 * 2 * _MIB  # torch rounds each matrix up to 2 MiB
 
@@ -33,12 +36,16 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
     keeps_updates = is_shard or any(layer.attention_post_norm or layer.mlp_post_norm for layer in spec.layers)
     split_heads = tables.split_slots(spec.query_heads) * spec.query_heads
     partial_sums = tables.max_partial_rows(limits) * max(map(len, stacks)) * tables.RANK_BLOCK.value
+    gathered = [each.packing.columns for each in spec.targets if each.packing and each.packing.gathers]
     return {
         "tables": (tables.max_table_entries(limits, spec), torch.int64),
         "partials": (partial_sums, torch.float32),
         "hidden": (rows * hidden, torch.float32),
         "normalised": (rows * hidden, dtype),
         "base": (max(rows * widest, outputs * spec.vocab_size), dtype),
+        "gathered": (rows * max(gathered, default=0), dtype),
+        # A step that reads quantised weights in place keeps its partial sums in this buffer instead.
+        "unpacked": (max(_unpacking(stack, dtype)[1] for stack in _multiplied(spec)), torch.uint8),
         "update": (rows * hidden * keeps_updates, torch.float32),
         "foreign_rows": (rows * is_shard, torch.bool),
         "queries": (rows * queries, dtype),
@@ -50,6 +57,27 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "output_hidden": (outputs * hidden, torch.float32),
         "logits": (outputs * (spec.vocab_size + MAX_ADDED_TOKENS), torch.float32),
     }
+
+
+def _unpacking(stack: Stack, dtype: torch.dtype) -> tuple[int, int]:
+    """Returns the most parts in which a stack is unpacked, and the bytes of one. A plain stack has none."""
+    if not (packing := stack[0].packing):
+        return 0, 0
+    block_bytes = _UNPACKED_ROWS * packing.columns * dtype.itemsize
+    blocks = -(-sum(module.outputs for module in stack) // _UNPACKED_ROWS)
+    part_blocks = min(blocks, max(_MOST_UNPACKED_BYTES // block_bytes, 1))
+    return -(-blocks // part_blocks), part_blocks * block_bytes
+
+
+def _multiplied(spec: ModelSpec) -> list[Stack]:
+    layers = [(layer.qkv, (layer.attention_out,), layer.mlp_up, (layer.mlp_down,)) for layer in spec.layers]
+    return [*(stack for stacks in layers for stack in stacks), (spec.head,)]
+
+
+def _added_launches(stack: Stack, dtype: torch.dtype) -> int:
+    """Where a plain stack takes one matmul, a quantised one takes two launches for each part, and may gather first."""
+    packing = stack[0].packing
+    return 2 * _unpacking(stack, dtype)[0] - 1 + packing.gathers if packing else 0
 
 
 def rotation_table(rope: RopeSpec, positions: int) -> torch.Tensor:
@@ -85,5 +113,6 @@ def workspace_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) ->
     graphs = len(graph_shapes(limits))
     for_each_layer = graphs * _GRAPH_BYTES_PER_LAYER + _ROUNDING_BYTES_PER_LAYER
     unseen = 2 * _CUBLAS_BYTES + _KERNEL_CODE_BYTES + (len(spec.layers) + 1) * for_each_layer
+    unseen += graphs * _GRAPH_BYTES_PER_LAUNCH * sum(_added_launches(stack, dtype) for stack in _multiplied(spec))
     unseen += _NCCL_BYTES if spec.shard else 0
     return buffers + rotations + SCRATCH_BYTES + serving_bytes(spec, limits) + unseen

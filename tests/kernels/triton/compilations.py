@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 
+from tests.support.packed import PACKINGS
 from tests.support.paths import ROOT
 
 # The most shared memory that one program may have, from the CUDA programming guide.
@@ -18,12 +19,17 @@ TUNED = [
     for model in ("llama-3-8b", "qwen2.5-0.5b")
 ]
 OTHERS = ["every-feature:float32:89", "gpt2:float16:89"]
+# Packings that differ only in a table's values compile alike.
+PACKED = [f"{name}:bfloat16:90" for name in PACKINGS if name != "fp4"]
+PACKED += [f"{name}:float16:80" for name in ("int4", "int8", "nf4", "e4m3", "int4-zeros")]
+INT8_KV = ["int8-kv:bfloat16:90", "int8-kv:float16:80"]
 
 
 class Compilations(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
-        halves = TUNED[:6] + OTHERS[:1], TUNED[6:] + OTHERS[1:]  # the two models share their SGMV kernels
+        # The two models share their SGMV kernels, so each half has both.
+        halves = TUNED[:6] + OTHERS[:1] + PACKED[::2] + INT8_KV[:1], TUNED[6:] + OTHERS[1:] + PACKED[1::2] + INT8_KV[1:]
         self._running = [self._start(cases) for cases in halves]
 
     def _start(self, cases):
@@ -42,4 +48,6 @@ class Compilations(contextlib.ExitStack):
             errors.seek(0)
             assert process.returncode == 0, errors.read()
             kernels += map(json.loads, output)
-        return {case: [kernel for kernel in kernels if kernel["case"] == case] for case in TUNED + OTHERS}
+        return {
+            case: [kernel for kernel in kernels if kernel["case"] == case] for case in TUNED + OTHERS + PACKED + INT8_KV
+        }

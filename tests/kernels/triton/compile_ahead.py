@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import triton
@@ -20,10 +21,12 @@ from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.triton.backend import TritonKernels
 from lora_cache.kernels.triton.launch_table import launch_settings
 from lora_cache.kernels.triton.moves import copy_runs
-from lora_cache.kernels.triton.program import Beside, Launch
+from lora_cache.kernels.triton.program import Launch, flattened
+from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.sharding import shard_spec
 from lora_cache.step.limits import BatchLimits
 from tests.support.kernel_cases import LLAMA_3_8B, QWEN_2_5_0_5B, SPECS, make_spec
+from tests.support.packed import PACKINGS, packed_spec
 
 MODELS = {
     "llama-3-8b": LLAMA_3_8B,
@@ -36,6 +39,10 @@ MODELS = {
     ),
     "gpt2": shard_spec(SPECS["gpt2"], 2),
 }  # fmt: skip
+# Only the kernels that a format changes are compiled for it. They get the sizes of a matrix at run time.
+_SMALL = make_spec(hidden=256, heads=2, kv_heads=1, head_size=128, mlp=256, vocab=256, layers=1)
+VARIANTS = {name: (packed_spec(_SMALL, name), {"multiply", "add_splits", "unpack"}) for name in PACKINGS}
+VARIANTS["int8-kv"] = replace(LLAMA_3_8B, int8_kv=True), {"attend", "expand_heads"}
 LIMITS = BatchLimits(max_batch_size=256, max_batch_tokens=8192, max_model_len=4096)
 
 
@@ -55,11 +62,24 @@ class AbsentGpu:
         return GPUTarget("cuda", self.architecture, 32)
 
 
+def absent(shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def absent_packed(spec, module):
+    """Stacks are joined on the CPU, so these tensors are there."""
+    packing, rows = module.packing, module.inputs if module.path == spec.embedding.path else module.outputs
+    codes = torch.empty(rows, packing.columns * packing.bits // 8, dtype=torch.uint8)
+    scales = torch.empty(rows, packing.groups, dtype=getattr(torch, packing.scale_dtype))
+    zeros = torch.empty(scales.shape, dtype=torch.uint8) if packing.has_zeros else None
+    return PackedMatrix(packing, codes, scales, zeros, torch.arange(packing.columns).int() if packing.gathers else None)
+
+
 def launches(spec, dtype, architecture):
     arena = torch.empty(1 << 36, dtype=torch.uint8, device="meta")
     kernels = TritonKernels(spec, dtype, LIMITS, arena, settings=launch_settings(divmod(architecture, 10)))
-    kernels.record(Decoder(kernels, lambda name, shape: torch.empty(shape, dtype=dtype, device="meta")).forward)
-    operations = [each.side if isinstance(each, Beside) else each for each in kernels.operations]
+    kernels.record(Decoder(kernels, lambda name, shape: absent(shape, dtype), partial(absent_packed, spec)).forward)
+    operations = flattened(kernels.operations)
     move = Launch(copy_runs, None, (arena, arena, arena.view(torch.int64)))
     return [*(each for each in operations if isinstance(each, Launch)), move]
 
@@ -83,23 +103,26 @@ def describe(compiled):
         "shared_bytes": compiled.metadata.shared + used["SHARED"],
         "loads_by_bytes": {size: loads.count(size) for size in sorted(set(loads))},
         "tensor_core_instructions": len(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)", ptx)),
+        "stages_operands": bool(re.search(r"local_alloc %|local_store", compiled.asm["ttgir"])),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         "uses_tf32": ".tf32" in ptx,
     }
 
 
-def compile_model(spec, dtype, architecture):
-    """A description of each distinct kernel."""
+def compile_model(spec, dtype, architecture, only=None):
+    """A description of each distinct kernel, or of those named in `only`."""
     triton.runtime.driver.set_active(AbsentGpu(architecture))
     distinct = {}
     for launch in launches(replace(spec, layers=spec.layers[:3]), dtype, architecture):
-        compiled = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
-        distinct[compiled.hash] = compiled
+        if only is None or launch.kernel.__name__ in only:
+            compiled = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
+            distinct[compiled.hash] = compiled
     return [describe(compiled) for compiled in distinct.values()]
 
 
 if __name__ == "__main__":
     for case in sys.argv[1:]:
         model, dtype, architecture = case.split(":")
-        for kernel in compile_model(MODELS[model], getattr(torch, dtype), int(architecture)):
+        spec, only = VARIANTS.get(model) or (MODELS[model], None)
+        for kernel in compile_model(spec, getattr(torch, dtype), int(architecture), only):
             print(json.dumps({"case": case} | kernel), flush=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.triton.compilations import OTHERS, SHARED_BYTES, TUNED
+from tests.kernels.triton.compilations import INT8_KV, OTHERS, PACKED, SHARED_BYTES, TUNED
 
 KERNELS = {"shrink", "expand", "expand_heads", "add_and_normalise", "attend", "merge", "copy_runs"}
 # Biases and DoRA gains come a value to a thread. A matrix read that way would take dozens of loads.
@@ -30,3 +30,23 @@ def test_no_spills_wide_loads_and_tensor_cores(compiled, case):
         assert kernel["loads_by_bytes"].get("2", 0) <= MOST_NARROW_LOADS, kernel
         multiplies = kernel["kernel"] in {"shrink", "expand", "expand_heads", "attend"}
         assert (kernel["tensor_core_instructions"] > 0) == multiplies, kernel
+
+
+@pytest.mark.parametrize("case", PACKED)
+def test_packed_weights_go_from_wide_loads_through_registers_to_the_tensor_cores(compiled, case):
+    assert {kernel["kernel"] for kernel in compiled[case]} == {"multiply", "add_splits", "unpack"}
+    for kernel in compiled[case]:
+        assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
+        assert kernel["shared_bytes"] <= min(SHARED_BYTES.values()), kernel
+        assert kernel["loads_by_bytes"].get("16", 0) > 0, kernel
+        if kernel["kernel"] == "multiply":
+            assert kernel["tensor_core_instructions"] > 0, kernel
+            assert not kernel["stages_operands"], kernel
+
+
+@pytest.mark.parametrize("case", INT8_KV)
+def test_int8_kv_costs_no_spills(compiled, case):
+    assert {kernel["kernel"] for kernel in compiled[case]} == {"attend", "expand_heads"}
+    for kernel in compiled[case]:
+        assert kernel["spilled_bytes"] == 0, kernel
+        assert kernel["shared_bytes"] <= min(SHARED_BYTES.values()), kernel

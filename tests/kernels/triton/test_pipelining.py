@@ -18,7 +18,7 @@ def test_decode_attention_has_two_buffers_for_keys_and_for_values_and_no_spills(
     subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
 
 
-def check_decode_attention(architecture):
+def check_decode_attention(architecture, int8_kv):
     import torch
     import triton
 
@@ -26,10 +26,10 @@ def check_decode_attention(architecture):
     from tests.kernels.triton.compile_ahead import LLAMA_3_8B, AbsentGpu, describe, launches
 
     triton.runtime.driver.set_active(AbsentGpu(architecture))
-    every = launches(replace(LLAMA_3_8B, layers=LLAMA_3_8B.layers[:1]), torch.bfloat16, architecture)
+    every = launches(replace(LLAMA_3_8B, layers=LLAMA_3_8B.layers[:1], int8_kv=int8_kv), torch.bfloat16, architecture)
     (launch,) = [each for each in every if each.kernel is attend and each.arguments[-1].decodes]
     compiled = attend.warmup(*launch.arguments, grid=(1,), **launch.options)
-    block = f"{launch.arguments[-1].block_keys}x{LLAMA_3_8B.head_size}xbf16"
+    block = f"{launch.arguments[-1].block_keys}x{LLAMA_3_8B.head_size}x{'i8' if int8_kv else 'bf16'}"
     keys, values = map(int, re.findall(rf"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x{block}", compiled.asm["ttgir"]))
     assert keys >= 2
     assert values >= 2
@@ -37,4 +37,5 @@ def check_decode_attention(architecture):
 
 
 if __name__ == "__main__":
-    check_decode_attention(int(sys.argv[1]))
+    for int8_kv in (False, True):
+        check_decode_attention(int(sys.argv[1]), int8_kv)

@@ -123,6 +123,15 @@ def insert_bits(p, out, field, a, first, count, *, kind):
     p.write(out, p.read(a, kind) & ~mask | p.read(field, kind) << first & mask, kind)
 
 
+@instruction(r"lop3\.b32")
+def combine_three(p, out, a, b, c, table):
+    """Bit 4a + 2b + c of the table is the result for those three bits."""
+    a, b, c = (p.read(each, "b32") for each in (a, b, c))
+    cases = [case for case in range(8) if int(table, 0) >> case & 1]
+    terms = ((a if case & 4 else ~a) & (b if case & 2 else ~b) & (c if case & 1 else ~c) for case in cases)
+    p.write(out, sum(terms, np.zeros_like(a)), "b32")
+
+
 @instruction(rf"popc{_INTEGER}")
 def count_ones(p, out, a, *, kind):
     p.write(out, np.bitwise_count(p.read(a, kind)), "u32")
