@@ -14,7 +14,7 @@ from lora_cache.models.formats.gptq import Awq, Gptq
 from lora_cache.models.formats.published import choice, refuse_set
 from lora_cache.models.formats.rounding import Int4, Int8, Nf4
 from lora_cache.models.json_file import Fields, quoted
-from lora_cache.models.spec import ModelSpec, Packing
+from lora_cache.models.spec import ModelSpec
 
 ROUNDINGS: dict[str, Callable[[int], WeightFormat]] = {each.name: each for each in (Int8, Int4, Nf4)}
 # The keys are the values of `quant_method`.
@@ -69,7 +69,11 @@ def with_precision(
     if chosen not in ("auto", "exact", "int8"):
         raise InvalidArgumentError(f"--activations must be one of auto, exact, int8, not {quoted(activations)}.")
     specs = {name: with_rounding(spec, rounding, name) for name, spec in specs.items()}
-    integers = [name for name, spec in specs.items() if any(_is_integer(each.packing) for each in spec.targets)]
+    integers = {
+        name: rounded
+        for name, rounded in ((name, replace(spec, activations="int8")) for name, spec in specs.items())
+        if any(each.packing and rounded.rounds_inputs(each.packing) for each in rounded.targets)
+    }
     if chosen == "int8" and kernels != "cpu":
         raise InvalidArgumentError(f"--activations int8 needs the cpu kernels, and these are {kernels}: leave it out.")
     if chosen == "int8" and not integers:
@@ -77,9 +81,5 @@ def with_precision(
             "--activations int8 needs weights that are integers: give --quantize int8 or int4, or leave it out."
         )
     if chosen == "int8" or (chosen == "auto" and rounding and kernels == "cpu"):
-        specs |= {name: replace(specs[name], activations="int8") for name in integers}
+        specs |= integers
     return specs
-
-
-def _is_integer(packing: Packing | None) -> bool:
-    return packing is not None and packing.table in (None, "int4")

@@ -1,9 +1,11 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def checkpoint_of(tmp_path_factory):
     """Takes a key of `CASES`, and returns the plain model's folder and its `Quantised` copy."""
     from tests.models.formats.cases import CASES
@@ -14,6 +16,9 @@ def checkpoint_of(tmp_path_factory):
     def checkpoint_of(case):
         folder, (family, config, writer, *_) = tmp_path_factory.mktemp(case), CASES[case]
         model = make_model(folder / "model", family, **config)
+        if case.startswith(("gptq", "awq")):  # Importing AutoRound patches transformers, which is every test's oracle.
+            return model, other_process.submit(make_quantised, folder, model, writer).result()
         return model, make_quantised(folder, model, writer)
 
-    return checkpoint_of
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
+        yield checkpoint_of

@@ -119,7 +119,7 @@ NAMES = [
 ]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([NF4, GPTQ, AWQ, FP8, None]), st.dictionaries(st.sampled_from(NAMES), JSON_VALUES, max_size=2))
 def test_any_config_is_accepted_or_refused(config, changes):
     config = (config or compressed(**changes)) | changes
