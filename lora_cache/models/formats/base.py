@@ -75,7 +75,7 @@ class Codes:
             )
         groups = groups[:: packing.group_size]
         if packing.bits == 4:
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
+            codes = codes[:, ::2] | codes[:, 1::2] << np.uint8(4)
         return PackedMatrix(
             packing,
             torch.from_numpy(np.ascontiguousarray(codes)),
