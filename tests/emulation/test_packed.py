@@ -23,6 +23,10 @@ def test_each_order_of_codes_on_sm_80(name):
     check_packing(name, torch.float16, A100, (8, 0), row_counts=(19,) if name == "int4" else (3,))
 
 
+def test_float32():
+    check_packing("nf4", torch.float32, H100, (9, 0), inputs=128, row_counts=(3,))
+
+
 def test_a_quantised_model_with_int8_kv_replays_graphs():
     spec = replace(packed_spec(PLAIN, "int4-gathered"), int8_kv=True)
     rig = EmulatedRig(spec, settings=replace(launch_settings((9, 0)), in_place_rows=16))
