@@ -111,7 +111,10 @@ def start_engine(size: Size, folder: Path, device: torch.device) -> Engine:
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
     adapters_bytes = size.requests * size.adapter_bytes
     read = mock.Mock(side_effect=partial(random_tensor, device))
-    with mock.patch.object(Checkpoint, "reader", return_value=nullcontext(read)):
+    with (
+        mock.patch.object(Checkpoint, "reader", return_value=nullcontext(read)),
+        mock.patch("lora_cache.engine.model.model_fingerprint", return_value="random"),
+    ):
         return Engine(
             folder,
             device=str(device),

@@ -66,7 +66,7 @@ class ServedModel(ScheduledModel):
         """Names the weights and their precision for the answers. It reads the files, so it follows their loading."""
         spec = self.memory.spec
         parts = [self.fingerprint[:12], self.memory.dtype_name, self.checkpoint.quantize]
-        parts += ["a8"] * (spec.activations == "int8")
+        parts += ["a8"] * (spec.activations == "int8") + ["kv8"] * spec.int8_kv
         self.system_fingerprint = "-".join(filter(None, parts))
 
     def digest_key(self, has_dora: bool) -> str:
