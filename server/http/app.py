@@ -11,6 +11,8 @@ from server.context import ServerContext
 from server.http.adapters import AdapterRoutes
 from server.http.classification import ClassifierRoutes
 from server.http.kserve import MODEL_PATHS, GenerateRoutes
+from server.http.openai.responses.items import STATELESS
+from server.http.openai.responses.route import ResponseRoutes
 from server.http.openai.routes import OpenAiRoutes
 from server.http.replies import BadRequestError, error_reply
 from server.http.status import StatusRoutes, page_routes
@@ -31,6 +33,7 @@ def build_app(context: ServerContext) -> Router:
         route("GET", "/metrics", status.metrics),
         route("POST", "/v1/completions", openai.complete),
         route("POST", "/v1/chat/completions", openai.chat),
+        route("POST", "/v1/responses", ResponseRoutes(context).create),
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
         *(route("POST", f"{path}/generate", kserve.generate) for path in MODEL_PATHS),
@@ -66,6 +69,8 @@ class _App(Router):
             await super().__call__(scope, receive, send)
         except HTTPException as error:
             message = f"this server has no {scope['method']} {scope['path']!r:.200}"
+            if scope["path"].startswith(("/v1/responses/resp", "/v1/conversations")):
+                message += f", which {STATELESS}"
             reply = error_reply(BadRequestError(message, code="unknown_url", http=error.status_code), scope["path"])
             reply.headers.update(error.headers or {})
             await reply(scope, receive, send)

@@ -79,7 +79,10 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_ending(error: Exception, path: str) -> str:
     """Returns the last events of a stream that an error has ended, in the shape of the API that has this path."""
-    return f"data: {to_json(_shaped(error, path)[1])}\n\n" + ("" if _is_kserve(path) else "data: [DONE]\n\n")
+    body = _shaped(error, path)[1]
+    if path == "/v1/responses":  # Its error event is flat, but OpenAI's client raises only for the member `error`.
+        return f"event: error\ndata: {to_json(body['error'] | body | {'type': 'error'})}\n\n"
+    return f"data: {to_json(body)}\n\n" + ("" if _is_kserve(path) else "data: [DONE]\n\n")
 
 
 def error_reply(error: Exception, path: str = "") -> Response:

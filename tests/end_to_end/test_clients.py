@@ -12,12 +12,14 @@ import pytest
 
 from lora_cache import (
     AsyncClient,
+    Chat,
     Client,
     DeadlineExceededError,
     Engine,
     InvalidArgumentError,
     LoraCacheError,
     NotFoundError,
+    OutputFormat,
     RequestCancelledError,
     Sampling,
     Tier,
@@ -27,7 +29,8 @@ from lora_cache import (
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.grpc import intake
 from tests.server.http.clients import web_client
-from tests.support.serving import ENDLESS, assert_drains, exactly, wait_for_requests, wait_until
+from tests.support.serving import ENDLESS, assert_drains, exactly, serving, wait_for_requests, wait_until
+from tests.support.tools import ID_OF, QUESTION, TOOLS
 
 
 class Blocking:
@@ -149,6 +152,28 @@ def test_n_answers_are_those_that_http_gives(server, remote):
         with pytest.raises(DeadlineExceededError):
             target.generate("Hi", n=3, sampling=ENDLESS, timeout=0.1)
         assert_drains(server.client)
+
+
+def test_tools_formats_and_thinking_give_what_the_engine_does(tool_model):
+    def without_ids(answer):
+        return replace(answer, tool_calls=[replace(call, id="") for call in answer.tool_calls], usage=None)
+
+    call = {"id": "1", "type": "function", "function": {"name": "note", "arguments": "{}"}}
+    said = {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": [call]}
+    history = [*QUESTION, said, {"role": "tool", "tool_call_id": "1", "content": "Done.", "name": "note"}]
+    calling = Chat(history, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    thinking = {ID_OF["<think>"]: 4, ID_OF["</think>"]: 3}
+    sampling = Sampling(max_tokens=500, temperature=1, seed=1, logit_bias=thinking)
+    choosing = replace(sampling, output_format=OutputFormat(choice=["yes", "no"]))
+    with serving(tool_model) as server, asyncio.Runner() as runner:
+        targets, answers = (server.engine, server.client, Blocking(AsyncClient(server.address), runner)), []
+        for prompt, chosen in ((calling, sampling), (history, choosing)):
+            ours, *theirs = ([*map(without_ids, each.generate(prompt, sampling=chosen, n=3))] for each in targets)
+            assert theirs == [ours, ours]
+            answers.append(ours)
+        targets[2].close()
+    assert all(each.tool_calls for each in answers[0]) and {each.text for each in answers[1]} <= {"yes", "no"}
+    assert any(len(each.reasoning) > 1 for each in answers[0] + answers[1])
 
 
 def test_n_answers_stream_side_by_side_and_end_together(server):

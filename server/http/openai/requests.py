@@ -22,9 +22,9 @@ from server.http.parameters import (
 )
 from server.http.replies import BadRequestError
 
-_MAX_TOKENS = 2**32 - 1
+MAX_TOKENS = 2**32 - 1
 
-TokenCount = Annotated[Integer, between(0, _MAX_TOKENS)]
+TokenCount = Annotated[Integer, between(0, MAX_TOKENS)]
 # How many of the likeliest tokens to report at each position.
 Alternatives = Annotated[Integer, between(0, MAX_TOP_LOGPROBS)]
 
@@ -34,7 +34,7 @@ class SamplingParameters(Parameters):
 
     top_p: float = 1
     min_p: float = 0
-    top_k: Annotated[Integer, between(-1, _MAX_TOKENS)] = 0
+    top_k: Annotated[Integer, between(-1, MAX_TOKENS)] = 0
     seed: Annotated[Integer, between(-(2**63), 2**64 - 1)] | None = None
     min_tokens: TokenCount = 0
     temperature: float = 1
@@ -46,7 +46,7 @@ class SamplingParameters(Parameters):
     allowed_token_ids: list[Any] = Field(default_factory=list)
     ignore_eos: bool = False
     logit_bias: dict[str, Any] = Field(default_factory=dict)
-    truncate_prompt_tokens: Annotated[Integer, between(-1, _MAX_TOKENS)] = 0
+    truncate_prompt_tokens: Annotated[Integer, between(-1, MAX_TOKENS)] = 0
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
@@ -217,8 +217,8 @@ class ChatRequest(GenerationRequest, ChatPrompt):
     top_logprobs: Alternatives = 0
     logprobs: bool = False
     # By default a chat has no limit of its own, and may run to the model's length.
-    max_tokens: TokenCount = _MAX_TOKENS
-    max_completion_tokens: TokenCount = _MAX_TOKENS
+    max_tokens: TokenCount = MAX_TOKENS
+    max_completion_tokens: TokenCount = MAX_TOKENS
 
     def neutral_values(self) -> NeutralValues:
         return {

@@ -27,7 +27,9 @@ REQUEST = {"lora_task_id": ID, "prompt": PROMPT, "sampling": {"max_tokens": 2}}
 
 # These differ between two runs of one walk: clocks, and random ids.
 NOISE = re.compile(
-    r'(created|seconds|uploaded_at)"?: ?[\d.e+]+|cmpl-\w+|[\d.]+ s ago|(?<=waiting_lora_adapters=""} ).*', re.MULTILINE
+    r'(created|created_at|seconds|uploaded_at)"?: ?[\d.e+]+|(cmpl-|resp_|msg_)\w+|'
+    r'[\d.]+ s ago|(?<=waiting_lora_adapters=""} ).*',
+    re.MULTILINE,
 )
 
 
@@ -93,6 +95,10 @@ VISITS = {
         for model in MODEL_PATHS
         for action in ("generate", "generate_stream")
     },
+    "POST /v1/responses": lambda w: [
+        w.post("/v1/responses", model=model, input=PROMPT, max_output_tokens=2, temperature=0)
+        for model in (NAME, w.base_model)
+    ],
     "POST /tokenize": lambda w: w.post("/tokenize", model=NAME, prompt=PROMPT),
     "POST /detokenize": lambda w: w.post("/detokenize", model=NAME, tokens=[50]),
     "Generate": lambda w: w.rpc("Generate", pb.GenerateRequest(**REQUEST)),

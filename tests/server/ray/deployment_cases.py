@@ -130,6 +130,14 @@ def test_a_key_names_its_tenant_and_a_changed_file_reaches_every_process(ray, re
         assert [(each.name, each.requests) for each in usage.adapters] == [("sql", 4)]
         assert [(each["lora_task_id"], each["requests"]) for each in described["adapters"]] == [("7", 4)]
         assert "beta" not in web.get("/metrics").text
+        for key, client in (("key-of-acme", acme), ("key-of-beta", beta)):
+            digest, web = client.get_adapter("sql").digest, web_client(ray, key)
+            assert client.generate("Hi", lora_task_id="sql", sampling=exactly(1)).adapter_digest == digest
+            response = web.post("/v1/responses", json={"model": "sql", "input": "Hi", "max_output_tokens": 1})
+            assert response.json()["system_fingerprint"].endswith(digest[:12])
+            body = {"input_ids": GIVEN.prompt, "request_output_len": 3, "lora_task_id": 7, "end_id": -1}
+            output_ids = web.post("/v2/models/tensorrt_llm/generate", json=body).json()["output_ids"]
+            assert output_ids[-3:] == answer(client, 7).token_ids
         acme.delete_adapter(7)
         beta.delete_adapter(7)
 
@@ -208,6 +216,16 @@ def test_a_name_several_answers_and_a_request_id(client):
     with pytest.raises(NotFoundError, match="first") as refusal:
         client.generate(GIVEN.prompt, lora_task_id="first", request_id="mine")
     assert refusal.value.request_id == "mine"
+
+
+def test_responses(ray, client):
+    client.upload_adapter(FIRST, lora_task_id=7, name="first")
+    api, schema = openai_client(ray, API_KEY), {"type": "json_schema", "name": "answer", "schema": {"const": 42}}
+    asked = {"model": "first", "input": "Hi", "text": {"format": schema}}
+    with api.responses.stream(**asked) as events:
+        assert events.get_final_response().output_text == api.responses.create(**asked).output_text == "42"
+    with pytest.raises(openai.BadRequestError, match="needs state"):
+        api.responses.create(**asked, previous_response_id="resp_1")
 
 
 def test_triton_inference_servers_routes(ray, client):

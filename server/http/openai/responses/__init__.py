@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without its state: each request carries the whole conversation."""
