@@ -100,6 +100,7 @@ class _CallReader:
         # A piece ends wherever a closer might, so that the parser has read nothing past a call when it closes one.
         self._ends_of_pieces = re.compile(f"(?<={re.escape(form.closer[-1])})" if form.closer else "(?!)")
         self._unsettled = ""  # the text that is not yet known to be either content or a call
+        self._known_string_end = 0  # a place in that text which is inside a string, so that none is searched twice
         self._content = _Trimmer(trims_start=reply.output_format is None)
         self.has_called = False
 
@@ -112,14 +113,22 @@ class _CallReader:
                     content += self._content.push(event["text"])
                     self._unsettled = self._unsettled[len(event["text"]) :]
                 elif (event["field"], event["type"]) == ("marked", "region_close"):
-                    calls += (whole := self._take_calls())
                     self._parser = _parser(re.escape(self._form.opener), self._form.closer)
-                    if not whole:  # The closer was inside one of the arguments' strings, so the call goes on.
+                    if self._ends_in_a_string():  # The closer is part of an argument, so the call goes on.
                         self._parser.feed(self._form.opener)
+                    else:
+                        calls += self._take_calls()
         if is_last:
             calls += [] if self._form.closer else self._take_calls()
             content += self._content.push(self._unsettled) + ("" if self.has_called else self._content.held)
         return content, calls
+
+    def _ends_in_a_string(self) -> bool:
+        """Whether the unsettled text, which ends with a closer, does so inside a JSON string."""
+        quotes = re.sub(r"\\.", "", self._unsettled[self._known_string_end :]).count('"')
+        in_string = bool(self._known_string_end) != bool(quotes % 2)
+        self._known_string_end = len(self._unsettled) if in_string else 0
+        return in_string
 
     def _take_calls(self) -> list[ToolCall]:
         """Returns the calls in the unsettled text and settles it, unless it is cut off."""

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lora_cache import InvalidArgumentError, OutputFormat, Sampling
+from lora_cache.grammars import constraint
 from tests.support.parity import PROMPT, TOLERANCE, set_overlap, small_engine
 from tests.support.saved_modules import make_finetune
 from tests.support.serving import assert_drains, exactly
@@ -171,6 +172,19 @@ def test_a_sentencepiece_answer_keeps_the_space_that_its_format_counted(model, t
     with small_engine(tmp_path) as engine:
         answer = engine.generate(QUESTION, sampling=replace(held(choice=[" yes é"]), logit_bias={4: 100}))
     assert (answer.text, answer.token_ids[0]) == (" yes é", 4)
+
+
+def test_a_grammar_that_passes_a_limit_midway_ends_only_its_own_request(engine, monkeypatch):
+    others = [engine.submit("Hi", sampling=each) for each in (held(regex="a{100}"), exactly(100))]
+    # Each token adds a rule to those that are open, until there are more than llguidance keeps.
+    rules = [f'r{n}: "a" r{n} | "a"' for n in range(100)]
+    deepening = held(grammar="\n".join(["start: " + " | ".join(f"r{n}" for n in range(100)), *rules]))
+    with pytest.raises(InvalidArgumentError, match="grammar cannot be followed any further"):
+        engine.generate("Hi", sampling=replace(deepening, ignore_eos=True))
+    assert [len(each.result().token_ids) for each in others] == [100, 100]
+    monkeypatch.setattr(constraint, "MASK_SECONDS", -0.05)  # Every mask now counts as 50 ms too slow.
+    with pytest.raises(InvalidArgumentError, match=r"regex takes more than .* ms a token"):
+        engine.generate("Hi", sampling=held(regex="a{100}"))
 
 
 def test_an_answer_ends_only_where_its_format_may(engine):
