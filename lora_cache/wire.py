@@ -100,7 +100,7 @@ def encode_request(
             raise InvalidArgumentError(f"sampling must be a Sampling, not a {type(sampling).__name__}")
         for name, value in vars(sampling).items():
             with encoding(name):
-                encoded = _encode_output_format(value) if name == "output_format" else value
+                encoded: Any = _encode_output_format(value) if name == "output_format" else value
                 request.sampling.MergeFrom(pb.Sampling(**{name: encoded}))
     check_message_size(request.ByteSize())
     return request
@@ -156,7 +156,9 @@ def _encode_output_format(output_format: object) -> pb.OutputFormat | None:
         return pb.OutputFormat(choice=pb.OutputFormat.Choice(options=output_format.choice))
     if output_format.json_schema is not None:
         return pb.OutputFormat(json_schema=_as_json_text(output_format.json_schema))
-    return pb.OutputFormat(regex=output_format.regex, grammar=output_format.grammar)
+    if output_format.regex is not None:
+        return pb.OutputFormat(regex=output_format.regex)
+    return pb.OutputFormat(grammar=output_format.grammar or "")
 
 
 def _as_json_text(value: object) -> str:

@@ -29,7 +29,7 @@ class ReplyReader:
     @functools.cached_property
     def _thought(self) -> "_ThoughtReader | None":
         reply = self._reply
-        return reply.thought and _ThoughtReader(reply.thought, is_open=reply.starts_in_thought)
+        return _ThoughtReader(reply.thought, is_open=reply.starts_in_thought) if reply.thought else None
 
     @functools.cached_property
     def _calls(self) -> "_CallReader | None":
