@@ -43,7 +43,7 @@ def test_it_equals_peft_with_a_rounding_cache(model, tmp_path, kernels, ranks):
         for prompt in prompts:
             served = torch.tensor(engine.generate(prompt, lora_task_id=task_id, sampling=sampling).prompt_logprobs)
             for cache, differences in ((RoundingCache(), errors), (DynamicCache(), effects)):
-                logprobs = oracle(input_ids=torch.tensor([prompt]), past_key_values=cache).logits[0].log_softmax(-1)
+                logprobs = oracle(input_ids=torch.tensor([prompt]), cache=cache).logits[0].log_softmax(-1)
                 differences.append((served - logprobs[range(19), prompt[1:]]).abs().max().item())
     assert statistics.median(errors) < 1e-4
     assert min(effects) > 1e-3
@@ -58,6 +58,7 @@ def test_blocks_keep_their_scales_through_the_host_tier(model):
     assert host.kv_blocks.hits == 2
     assert host.kv_bytes == host.kv_blocks.resident * 16 * TOKEN_BYTES
     assert again.logprobs == first.logprobs
+    assert first.system_fingerprint.endswith("-kv8")
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu", "triton"])
