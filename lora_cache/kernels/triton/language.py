@@ -6,6 +6,7 @@ import operator
 import numpy as np
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
 from lora_cache.kernels.triton.tables import CONSTANTS_DIGEST
 
@@ -50,7 +51,7 @@ if INTERPRETED:
             raise ValueError(f"{offsets} was promised to be a multiple of {multiple}")
         return offsets
 
-    def as_table(values):
+    def as_table(values: NDArray[np.float32]) -> str:
         return values.tobytes().hex()
 
     def look_up(table, codes):
@@ -85,7 +86,7 @@ else:
         """The one alignment hint. Arithmetic, since `tl.multiple_of` is lost on a function's arguments."""
         return offsets // multiple * multiple
 
-    def as_table(values):
+    def as_table(values: NDArray[np.float32]) -> str:
         """Takes 16 float32 values, and returns PTX that gives each thread of a warp one of them."""
         choices = (
             f"setp.eq.u32 own, lane, {code}; @own mov.b32 $0, {bits};"
