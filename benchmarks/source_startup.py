@@ -96,6 +96,8 @@ def main() -> None:
 
         cases = {"no source": (), f"{options.adapters:,} adapters": ("--adapter-source", source)}
         starts: dict[str, list[float]] = {case: [] for case in cases}
+        with server(options.model, "--kernels", options.kernels):
+            pass  # The first start may have to compile the kernels.
         for repeat in range(options.repeats):
             for case, flags in sorted(cases.items(), reverse=bool(repeat % 2)):
                 with server(options.model, "--kernels", options.kernels, *flags) as (client, seconds):
