@@ -104,6 +104,7 @@ class Scheduler:
         # The last token sampled is never fed back, so it needs no KV.
         max_tokens = min(max_tokens, room_tokens - len(prompt_ids) + 1)
         kv_bytes = blocks_for(len(prompt_ids) + max_tokens - 1) * model.block_bytes
+        found_in = count_adapter_lookup(self._pool, self._forecast, version.lora_task_id, version) if version else None
         request = self._requests[request_id] = Request(
             request_id=request_id,
             model=model,
@@ -116,8 +117,7 @@ class Scheduler:
             next_output_position=0 if scores_prompt else len(prompt_ids) - 1,
             salt=salt,
             lease=self._catalog.residency.lease(version, kv_bytes),
-            adapter_found_in=version
-            and count_adapter_lookup(self._pool, self._forecast, version.lora_task_id, version),
+            adapter_found_in=found_in,
         )
         self.disk_queue.add(request)
         return request

@@ -124,6 +124,7 @@ def test_a_folder_from_trl_is_served_as_peft_serves_it_after_an_eviction_and_a_r
         assert check(engine) == uploaded.digest
         for key in (3, 4):
             engine.upload_adapter(plain, lora_task_id=key)
+            engine.generate(MESSAGES, lora_task_id=key, sampling=exactly(1))
         assert engine.get_adapter(1).tiers == (Tier.DISK,)
         assert check(engine) == uploaded.digest
         (kept,) = (tmp_path / "store").rglob("text_settings.json")

@@ -13,7 +13,7 @@ from lora_cache import InvalidArgumentError
 from lora_cache.kernels.triton.backend import _check_gpu
 from lora_cache.kernels.triton.program import without_garbage_collection
 from tests.support.paths import ROOT
-from tests.test_imports import imported_packages
+from tests.test_imports import imported_packages, loaded_packages
 
 OURS = {"kv", "lora_cache", "tests", "gpu_model"}
 # What a machine set up for deep learning has. `make gpu-check` installs nothing.
@@ -21,6 +21,14 @@ USUAL = {
     *("google", "grpc", "huggingface_hub", "jinja2", "llvmlite", "numba", "numpy", "peft", "psutil", "pytest"),
     *("regex", "rich", "safetensors", "sortedcontainers", "tokenizers", "torch", "transformers", "triton"),
 }
+# These are imported only for output formats and adapter sources.
+ON_DEMAND = {"cachetools", "llguidance", "obstore"}
+
+
+def test_an_engine_answers_without_the_packages_of_features_that_it_does_not_use(long_model):
+    engine = f"lora_cache.Engine({str(long_model)!r}, device='cpu', kernels='reference', device_cache='8MiB')"
+    loaded = loaded_packages(f"import lora_cache\nwith {engine} as engine: engine.generate('Hello')")
+    assert "torch" in loaded and not loaded & ON_DEMAND
 
 
 def test_gpu_check_needs_only_the_usual_packages():
@@ -28,7 +36,7 @@ def test_gpu_check_needs_only_the_usual_packages():
     patterns += ["scripts/gpu_check.py"]
     patterns += [f"tests/{name}.py" for name in ("conftest", "support/kernel_cases", "support/parity", "support/tiny")]
     packages = {name for pattern in patterns for path in ROOT.glob(pattern) for name in imported_packages(path)}
-    assert packages - sys.stdlib_module_names - OURS - USUAL == set()
+    assert packages - sys.stdlib_module_names - OURS - USUAL == ON_DEMAND
 
 
 KEYS_OF_TWO_RELEASES = """
