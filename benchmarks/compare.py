@@ -56,7 +56,9 @@ class Comparison:
         self.spec = self.checkpoint.spec
         self.load = Load(users=options.users, prompt_tokens=options.prompt_tokens, output_tokens=options.output_tokens)
         self.workloads = [workload for workload in BATCH_WORKLOADS if workload in options.rows]
-        self.settings = Settings(device="cpu", dtype="bfloat16", quantize=options.quantize, kernels=options.kernels)
+        self.settings = self._with_room(
+            Settings(device="cpu", dtype="bfloat16", quantize=options.quantize, kernels=options.kernels)
+        )
         self.folder = options.work / options.model.strip("/.").replace("/", "--")
         self.figures: Figures = {}
         self.notes: dict[str, object] = {}
@@ -204,6 +206,15 @@ class Comparison:
         """
         if (cores := sum(psutil.cpu_percent(0.3, percpu=True)) / 100) > 0.25:
             self.note(f"NOT IDLE: cores busy with other work at {time.perf_counter() - self.started_at:.0f} s", cores)
+
+    def _with_room(self, settings: Settings) -> Settings:
+        """Enlarges the default tiers if the adapters and the requests' KV would not fit in them."""
+        plan, load = plan_memory({"": self.spec}, settings), self.load
+        adapter_bytes = adapter_values(self.spec, RANK) * plan.models[0].dtype.itemsize
+        kv_bytes = plan.models[0].kv_bytes(load.prompt_tokens + load.output_tokens)
+        needed = load.users * (adapter_bytes + kv_bytes) * 11 // 10
+        device, host = max(needed, plan.device_cache_bytes), max(needed, plan.host_cache_bytes)
+        return replace(settings, device_cache=device, host_cache=host)
 
     def _measure_workloads(self, who: str, target: Target, adapters: list[str], workloads: Sequence[Workload]) -> None:
         """Measures the workloads in turns, so that a slow minute of the machine affects all of them."""
