@@ -23,15 +23,13 @@ test-slow: install
 # The compile checks again, on the oldest Triton that pyproject.toml allows.
 OLDEST_TRITON := .venv/triton-3.6.0
 test-oldest-triton: install $(OLDEST_TRITON)
-	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest tests/kernels/triton/test_compiled.py $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest tests/kernels/triton/test_compiled*.py $(ARGS)
 
 .venv/triton-%: | $(BIN)/pip
 	$(BIN)/python -m pip install --no-deps --target $@ triton==$*
 
 # Runs the CUDA path on stand-in GPUs, and then checks that all of it ran. See docs/gpu-emulation.md.
-# The sampler's tests with a chunk for each row are left out: they take a minute here, and run no other line.
-EMULATED_TESTS := tests/emulation tests/kernels/triton/test_moves.py tests/sampling/test_device.py \
-	--deselect 'tests/sampling/test_device.py::test_any_mix_of_settings[100-'
+EMULATED_TESTS := tests/emulation tests/kernels/triton/test_moves.py tests/sampling/test_device.py
 gpu-emulation: export COVERAGE_FILE := $(CURDIR)/build/emulation/coverage
 gpu-emulation: install
 	rm -rf build/emulation && mkdir -p build/emulation

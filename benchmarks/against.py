@@ -10,29 +10,26 @@ its turns. To see how much noise is left, compare this checkout with itself.
 
 import argparse
 import math
-import os
-import signal
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from servers import DEFAULT_MODEL, lora_cache_server
+from servers import DEFAULT_MODEL, lora_cache_server, time_in_turns
 
 from lora_cache import Client
 from lora_cache.models.checkpoint import read_spec
 from lora_cache.models.spec import ModelSpec
 from server.bench.adapters import uploaded_adapters
-from server.bench.driver import Run, drive, warm_up
+from server.bench.driver import drive, warm_up
 from server.bench.targets import GrpcTarget
 from server.bench.workloads import Load, User, Workload, adapter_ranks, make_users
 
 _THIS_TREE = Path(__file__).resolve().parents[1]
 _WORKLOADS = ("distinct", "identical", "base", "single", "long-prefill")
-_TURN_SECONDS = 0.1
 _CONFIDENCE = 0.9
 # One request is over in a few turns, which is too few to even out the noise. So `single` sends several in a row.
 _SINGLE_REQUESTS = 3
@@ -69,29 +66,11 @@ def make_traffic(name: str, load: Load, long_tokens: int, vocab_size: int) -> li
     return make_users(Workload(name), load, vocab_size)
 
 
-def time_in_turns(servers: Sequence[Server], users: Sequence[User]) -> dict[Server, float]:
-    """Sends every server the same traffic, lets one run at a time, and returns the seconds that each one needed."""
-    seconds = dict.fromkeys(servers, 0.0)
-    runs: dict[Server, Future[Run]] = {}
-    with ThreadPoolExecutor(len(servers)) as threads:
-        try:
-            for server in servers:
-                os.kill(server.pid, signal.SIGSTOP)
-            while unfinished := [server for server in servers if server not in runs or not runs[server].done()]:
-                for server in unfinished:
-                    start = time.perf_counter()
-                    os.kill(server.pid, signal.SIGCONT)
-                    if server not in runs:
-                        runs[server] = threads.submit(drive, server.target, users, server.adapters, stream=False)
-                    wait([runs[server]], _TURN_SECONDS)
-                    os.kill(server.pid, signal.SIGSTOP)
-                    seconds[server] += time.perf_counter() - start
-        finally:
-            for server in servers:
-                os.kill(server.pid, signal.SIGCONT)
-    for run in runs.values():
-        run.result()
-    return seconds
+def time_traffic(servers: Sequence[Server], users: Sequence[User]) -> dict[Server, float]:
+    """Sends every server the same traffic, and returns the seconds that each one needed."""
+    work = {each.pid: partial(drive, each.target, users, each.adapters, stream=False) for each in servers}
+    seconds = time_in_turns(work)
+    return {server: seconds[server.pid] for server in servers}
 
 
 def measure(options: argparse.Namespace) -> dict[str, list[float]]:
@@ -110,7 +89,7 @@ def measure(options: argparse.Namespace) -> dict[str, list[float]]:
                 rounds += 1
                 for name, values in ratios.items():
                     users = make_traffic(name, load, options.long_tokens, spec.vocab_size)
-                    seconds = time_in_turns((this, other) if rounds % 2 else (other, this), users)
+                    seconds = time_traffic((this, other) if rounds % 2 else (other, this), users)
                     values.append(seconds[other] / seconds[this])
                 latest = ", ".join(f"{name} {values[-1]:.3f}" for name, values in ratios.items())
                 print(f"Round {rounds}: {latest}", flush=True)

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 import triton
 
+from lora_cache import Sampling
 from lora_cache.adapters.layout import LoraShape, lay_out
 from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.triton.backend import TritonKernels
@@ -21,6 +22,7 @@ from lora_cache.models.families import spec_from_config
 from lora_cache.models.formats import rounding_for, with_rounding
 from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import ModelSpec, Module
+from lora_cache.sampling.state import SamplingState
 from lora_cache.step.batch import Batch, build_batch
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.step.plan import PlacedAdapter, Span
@@ -40,6 +42,8 @@ LLAMA_3_8B = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
 }
+
+PENALISED = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5)
 
 
 def require_gpu() -> torch.device:
@@ -86,6 +90,11 @@ def graph_seconds(kernels: TritonKernels, operations: Sequence[Operation], batch
     """The time of some of a step's operations, replayed as a CUDA graph of their own."""
     shape = kernels.stage(kernels.tiler.tile(batch))
     return median_seconds(capture(operations, [shape])[shape].replay, repeats)
+
+
+def sampling_states(rows: int, sampling: Sampling) -> list[SamplingState]:
+    """The states of requests that each have a random prompt of 1,000 tokens."""
+    return [SamplingState(sampling, random.choices(range(LLAMA_3_8B["vocab_size"]), k=1000), ()) for _ in range(rows)]
 
 
 class RandomModel:

@@ -3,6 +3,7 @@
 PYTHONPATH=. python benchmarks/gpu_tune.py [GROUP ...]
 
 A group is some settings that concern the same kernels. Those kernels are timed alone, on layers of Llama-3-8B's shape.
+The times are for one layer, or for one call of the sampler.
 """
 
 import argparse
@@ -10,12 +11,14 @@ import gc
 import itertools
 import multiprocessing
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from gpu_model import LLAMA_3_8B, RandomModel, graph_seconds, require_gpu
+from gpu_model import LLAMA_3_8B, PENALISED, RandomModel, graph_seconds, require_gpu, sampling_states
 from triton.runtime.errors import OutOfResources
 
 from lora_cache.kernels.triton.attention import attend, merge
@@ -24,6 +27,8 @@ from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settin
 from lora_cache.kernels.triton.norm import add_and_normalise
 from lora_cache.kernels.triton.packed import add_splits, multiply
 from lora_cache.kernels.triton.program import launches
+from lora_cache.kernels.triton.sample import choose
+from lora_cache.kernels.triton.sampler import DeviceSampler
 from lora_cache.kernels.triton.sgmv import shrink
 
 LAYERS, REQUESTS, LENGTH, STEP_TOKENS, REPEATS = 8, 64, 1104, 2048, 5
@@ -37,6 +42,7 @@ KERNELS = (
     add_and_normalise,
     add_splits,
 )  # the slowest to compile come first
+HELD_CYCLES = 10_000_000
 LEAST_GAIN = 0.01  # less is noise
 # Each is the arguments of `RandomModel.batch`: requests, adapters, the first position, and tokens for each request.
 STEPS = {
@@ -52,6 +58,8 @@ STEPS = {
     "prompts": (2, 2, 0, 1024),
     "chunk": (1, 1, 8192, 2048),
 }
+
+SAMPLED_ROWS = {"1 row": 1, "64 rows": 64, "256 rows": 256}
 
 
 class Group(NamedTuple):
@@ -109,6 +117,7 @@ GROUPS = {
         "int4",
     ),
     "unpacking": Group((), ("rows-128", "rows-256", "rows-512"), {"in_place_rows": (64, 128, 256, 512)}, "int4"),
+    "sampler": Group((choose,), tuple(SAMPLED_ROWS), {"sample_block": (2048, 4096, 8192), "sample_warps": (16, 32)}),
     "order": Group(
         (),
         ("distinct", "identical", "single", "prompts"),
@@ -145,16 +154,43 @@ def compile_trial(name: str, settings: LaunchSettings, kind: int) -> None:
         launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
 
 
-def time_trial(model: RandomModel, group: Group, settings: LaunchSettings) -> float:
-    """The geometric mean of the group's steps, in microseconds for each layer."""
+def time_sampler(device: torch.device, settings: LaunchSettings) -> list[float]:
+    """The sampler's time on the GPU for each of SAMPLED_ROWS, with top-p and penalties."""
+    width, times = LLAMA_3_8B["vocab_size"], []
+    for rows in SAMPLED_ROWS.values():
+        logits, states = 3 * torch.randn(rows, width, device=device), sampling_states(rows, PENALISED)
+        sample = partial(DeviceSampler(device, rows, width, settings), logits, states)
+        times.append(min(seconds_on_gpu(sample) for _ in range(REPEATS)))
+    return times
+
+
+def seconds_on_gpu(action: Callable[[], object]) -> float:
+    """The GPU is held up while the host queues the work, so that the host's time does not count."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(HELD_CYCLES)
+    start.record()
+    action()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def time_layer(model: RandomModel, group: Group, settings: LaunchSettings) -> list[float]:
+    """The time of the group's kernels in one layer, for each of its steps."""
     kernels = model.record(settings)
     operations = operations_of(group, kernels)
     try:
-        times = [graph_seconds(kernels, operations, model.batch(*STEPS[step]), REPEATS) for step in group.steps]
+        return [graph_seconds(kernels, operations, model.batch(*STEPS[step]), REPEATS) / LAYERS for step in group.steps]
     except OutOfResources:
-        times = [float("inf")] * len(group.steps)
-    kernels.close()
-    micros = [seconds * 1e6 / LAYERS for seconds in times]
+        return [float("inf")] * len(group.steps)
+    finally:
+        kernels.close()
+
+
+def time_trial(model: RandomModel, device: torch.device, group: Group, settings: LaunchSettings) -> float:
+    """The geometric mean of the group's steps, in microseconds."""
+    times = time_sampler(device, settings) if group is GROUPS["sampler"] else time_layer(model, group, settings)
+    micros = [seconds * 1e6 for seconds in times]
     values = " ".join(f"{getattr(settings, setting)!s:>6}" for setting in group.choices)
     print(f"  {values} |{''.join(f'{each:9.1f}' for each in micros)}", flush=True)
     return statistics.geometric_mean(micros)
@@ -186,8 +222,8 @@ def main() -> None:
     for name in names:
         group = GROUPS[name]
         model = random_model(device, LAYERS, group.quantize)
-        print(f"\n{name}: {', '.join(group.choices)} | microseconds a layer for {', '.join(group.steps)}")
-        times = {settings: time_trial(model, group, settings) for settings in plan[name]}
+        print(f"\n{name}: {', '.join(group.choices)} | microseconds for {', '.join(group.steps)}")
+        times = {settings: time_trial(model, device, group, settings) for settings in plan[name]}
         winner = min(times, key=times.__getitem__)
         if times[winner] < times[start] * (1 - LEAST_GAIN):
             best = replace(best, **{setting: getattr(winner, setting) for setting in group.choices})

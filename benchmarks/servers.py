@@ -1,12 +1,14 @@
 """Starts a server in its own process, on loopback, for the length of a `with` block."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,7 @@ HOST = "127.0.0.1"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_TIMEOUT_SECONDS = 600
 _POLL_SECONDS = 0.05
+_TURN_SECONDS = 0.1
 # This program runs the command line of the checkout in its first argument. It stops if Python finds a package
 # anywhere else, such as in an editable install of another checkout.
 _RUN_FROM_TREE = """
@@ -90,6 +93,34 @@ def server_process(
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def time_in_turns(work: Mapping[int, Callable[[], object]]) -> dict[int, float]:
+    """Runs a client of each server, given by process id, and returns the seconds that each server needed.
+
+    The servers take short turns, and are suspended in between. So the machine's drift affects them all alike.
+    """
+    seconds = dict.fromkeys(work, 0.0)
+    runs: dict[int, Future[object]] = {}
+    with ThreadPoolExecutor(len(work)) as threads:
+        try:
+            for pid in work:
+                os.kill(pid, signal.SIGSTOP)
+            while unfinished := [pid for pid in work if pid not in runs or not runs[pid].done()]:
+                for pid in unfinished:
+                    start = time.perf_counter()
+                    os.kill(pid, signal.SIGCONT)
+                    if pid not in runs:
+                        runs[pid] = threads.submit(work[pid])
+                    wait([runs[pid]], _TURN_SECONDS)
+                    os.kill(pid, signal.SIGSTOP)
+                    seconds[pid] += time.perf_counter() - start
+        finally:
+            for pid in work:
+                os.kill(pid, signal.SIGCONT)
+    for run in runs.values():
+        run.result()
+    return seconds
 
 
 def free_port() -> int:

@@ -3,7 +3,9 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +17,11 @@ from lora_cache.units import format_bytes
 
 # The CPU kernels load whole vectors and discard the lanes past a row's end, so a mapping needs this many extra bytes.
 _OVERREAD_BYTES = 256
+
+# The page-locked tensors that queued kernels may use, oldest first, each with the event that ends its use.
+_in_use: deque[tuple[torch.cuda.Event, Tensor]] = deque()
+_in_use_lock = threading.Lock()
+_KEPT_WITHOUT_ASKING = 16
 
 
 def allocate_ram(size_bytes: int, shared_file: int | None = None) -> Tensor:
@@ -43,26 +50,78 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def upload(values: NDArray[Any], target: Tensor) -> Tensor:
-    """Queues a copy to `target` without waiting.
-
-    Torch does not reuse the page-locked staging buffer until the copy has ended.
-    """
+@contextlib.contextmanager
+def staged(values: NDArray[Any], beside: Tensor) -> Iterator[Tensor]:
+    """Gives the values in host memory, for kernels that the `with` block queues on the device of `beside` to read."""
     source = torch.from_numpy(values)
-    return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+    if beside.is_cuda:
+        source = source.pin_memory()
+    yield source
+    if beside.is_cuda:
+        _keep_for_the_gpu(source)
 
 
-class Download:
-    """A copy to the host that is queued now. Waiting for it later does not wait for work that was queued after it."""
+def upload(values: NDArray[Any], target: Tensor) -> Tensor:
+    """Queues a copy to `target`. It waits neither for the device nor behind the tiers' copies."""
+    with staged(values, target) as source:
+        _copy(source, target, target.is_cuda)
+    return target
 
-    def __init__(self, source: Tensor) -> None:
-        self._values = source.to("cpu", non_blocking=True)  # torch gives such a copy a page-locked target
-        self._done = torch.cuda.current_stream().record_event() if source.is_cuda else None
+
+class HostResults:
+    """Host memory for kernels to write, which the `with` block queues on the device of `beside`.
+
+    Waiting for it later does not wait for work that was queued after the block.
+    """
+
+    def __init__(self, shape: Sequence[int], beside: Tensor) -> None:
+        self._on_gpu = beside.is_cuda
+        self._values = torch.empty(shape, dtype=beside.dtype, pin_memory=self._on_gpu)
+        self._done: torch.cuda.Event | None = None
+
+    def __enter__(self) -> Tensor:
+        return self._values
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_gpu:
+            self._done = _keep_for_the_gpu(self._values)
 
     def wait(self) -> Tensor:
         if self._done is not None:
             self._done.synchronize()
         return self._values
+
+
+class Download(HostResults):
+    """A copy to the host that is queued now, and not behind the tiers' copies."""
+
+    def __init__(self, source: Tensor) -> None:
+        super().__init__(source.shape, source)
+        with self as target:
+            _copy(source, target, source.is_cuda)
+
+
+def _copy(source: Tensor, target: Tensor, on_gpu: bool) -> None:
+    if on_gpu:
+        from lora_cache.cuda_copy import queue_copy  # it imports Triton
+
+        queue_copy(source, target)
+    else:
+        target.copy_(source)
+
+
+def _keep_for_the_gpu(page_locked: Tensor) -> torch.cuda.Event:
+    """Keeps a tensor until the work queued so far has ended, and returns the event that marks that.
+
+    Torch does not know that a kernel uses it, and would give its memory to the next tensor.
+    """
+    done: torch.cuda.Event = torch.cuda.current_stream().record_event()
+    with _in_use_lock:
+        if len(_in_use) >= _KEPT_WITHOUT_ASKING:
+            while _in_use and _in_use[0][0].query():
+                _in_use.popleft()
+        _in_use.append((done, page_locked))
+    return done
 
 
 @contextlib.contextmanager

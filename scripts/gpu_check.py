@@ -20,7 +20,10 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["tests/gpu", "tests/kernels/triton", "tests/sampling/test_device.py"]
-NEEDS_NO_GPU = [f"tests/kernels/triton/test_{name}.py" for name in ("compiled", "pipelining", "promises", "tables")]
+NEEDS_NO_GPU = [
+    f"tests/kernels/triton/test_{name}.py"
+    for name in ("compiled", "compiled_sampler", "graphs", "pipelining", "promises", "tables")
+]
 NEEDS_THE_GPU_ALONE = ("tests/gpu/test_workspace.py", "tests/gpu/test_two_gpus.py")
 BYTES_FOR_EACH_TEST = 5 << 30
 TEST_SECONDS = 240

@@ -65,3 +65,9 @@ def test_activated_adapters_reuse_the_context_and_plain_ones_do_not(long_model):
     """The benchmark exits with an error if any request reuses another number of tokens."""
     printed = run_benchmark("activation.py", "--model", long_model, "--context-tokens", 40, "--adapters", 2)
     assert "First tokens of 2 rank-16 adapters, after the base read 40 tokens" in printed
+
+
+@pytest.mark.slow
+def test_the_host_time_of_the_gpu_sampler_is_measured_without_a_gpu(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert "A step takes" in run_benchmark("sampler_host_time.py", "--steps", 2)

@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
 
+from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.device import explain_out_of_memory, on_device
 from lora_cache.errors import LoraCacheError
 from lora_cache.executor.decoder import Decoder
@@ -18,7 +20,6 @@ from lora_cache.kernels.collectives import AllReduce
 from lora_cache.kernels.interface import Kernels
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.sampling.device import DeviceChoices
 from lora_cache.sampling.host import HostChoices
 from lora_cache.step.batch import Batch
 from lora_cache.step.plan import StepPlan
@@ -42,7 +43,6 @@ class LocalExecutor:
         # On a CPU the kernels take every core, so overlap would gain nothing, and new requests would start a step late.
         self.overlaps = device.type == "cuda"
         self.tiers: Tiers
-        self.sampler: Sampler
         self._last_step: LaunchedStep | None = None
         self.failure: Future[LoraCacheError] = Future()
         with self.on_device(), contextlib.ExitStack() as undo:
@@ -51,9 +51,8 @@ class LocalExecutor:
                 from lora_cache.executor.cuda_tiers import CudaTiers  # it imports Triton
 
                 tiers: CudaTiers | RamTiers = CudaTiers(*sizes, device, host_file)
-                self.sampler = DeviceChoices
             else:
-                tiers, self.sampler = RamTiers(*sizes, host_file), HostChoices
+                tiers = RamTiers(*sizes, host_file)
             self.tiers = tiers
             undo.callback(self.tiers.close)
             self.kernels: list[Kernels[Any]] = []
@@ -67,6 +66,7 @@ class LocalExecutor:
                 ):
                     decoders.append(Decoder(kernels, read, read.packed))
                 self.kernels.append(kernels)
+            self.sampler = _sampler_for(memory)
             if connect:
                 all_reduce = connect()
                 for kernels in self.kernels:
@@ -78,7 +78,7 @@ class LocalExecutor:
     def close(self) -> None:
         with self.on_device():
             self._undo.close()
-            del self.kernels, self.tiers, self._last_step
+            del self.kernels, self.sampler, self.tiers, self._last_step
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # or torch would keep the weights' and the tier's memory from other processes
 
@@ -92,3 +92,18 @@ class LocalExecutor:
     def forward(self, model_index: int, batch: Batch, last_tokens: torch.Tensor | None) -> torch.Tensor:
         kernels = self.kernels[model_index]
         return kernels.with_saved_heads(kernels.run(batch, last_tokens), batch)
+
+
+def _sampler_for(memory: MemoryPlan) -> Sampler:
+    """One sampler serves every model."""
+    if memory.device.type == "cuda":
+        from lora_cache.kernels.triton.sampler import DeviceSampler  # it imports Triton
+
+        rows = max(model.limits.max_output_rows for model in memory.models)
+        columns = max(model.spec.whole_vocab_size for model in memory.models) + MAX_ADDED_TOKENS
+        return DeviceSampler(memory.device, rows, columns)
+    if memory.kernels == "cpu":
+        from lora_cache.kernels.cpu.draw import compiled_draw  # it imports Numba
+
+        return partial(HostChoices, draw=compiled_draw())
+    return HostChoices

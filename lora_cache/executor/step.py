@@ -9,7 +9,7 @@ from lora_cache.messages import Sampling
 from lora_cache.sampling.labels import LabelLogits, PooledRow
 from lora_cache.sampling.state import NO_MASKS, Masks, RowState, SamplingState
 from lora_cache.step.batch import Batch, build_batch, in_batch_order
-from lora_cache.step.plan import Output, Span, StepPlan
+from lora_cache.step.plan import Output, StepPlan
 from lora_cache.step.result import Choice, StepResult
 
 # This is for rows whose token nobody wants: a classifier's, and those of a request that has ended. A greedy choice
@@ -63,7 +63,7 @@ class LaunchedStep:
                 if mask is None and span.output_rows == 1:
                     rows.append(state)
                 else:
-                    drafts = _drafts(span)
+                    drafts = span.drafts
                     for row in range(span.output_rows):
                         rows.append(state.at(drafts[:row], None if mask is None else mask[row]))
             elif span.output is Output.POOL:
@@ -83,7 +83,7 @@ class LaunchedStep:
         for span in self._spans:
             own = choices[row : (row := row + span.output_rows)]
             if span.output_rows > 1 and span.output is Output.SAMPLE:
-                own = _until_a_miss(own, _drafts(span))
+                own = _until_a_miss(own, span.drafts)
             if None in own:
                 result.failed.add(span.request_id)
             elif span.output is Output.SAMPLE:
@@ -93,11 +93,6 @@ class LaunchedStep:
             elif span.request_id not in result.pooled:
                 result.failed.add(span.request_id)
         return result
-
-
-def _drafts(span: Span) -> list[int]:
-    """Returns the tokens of a sampled span that follow its first output row."""
-    return span.token_ids[len(span.token_ids) - span.output_rows + 1 :]
 
 
 def _until_a_miss(choices: list[Choice | None], drafts: list[int]) -> list[Choice | None]:

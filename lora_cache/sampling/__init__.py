@@ -1,1 +1,1 @@
-"""Choosing tokens from logits, on the host or on the device."""
+"""Choosing tokens from logits: each request's state, and the host sampler."""

@@ -1,6 +1,6 @@
 """Chooses each request's next token from its logits, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,8 +11,28 @@ from lora_cache.sampling.state import KnownToken, RowState, SamplingState, allow
 from lora_cache.step.result import Choice
 
 Row = NDArray[np.float32]
+# A function like `reference_draw`. It may overwrite the row.
+Draw = Callable[[Row, float, float, float, float, float, float], int]
 
 _FIRST_CANDIDATES = 256
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def reference_draw(
+    row: Row, peak: float, temperature: float, least_logit: float, top_p: float, min_p: float, uniform: float
+) -> int:
+    """Returns the kept token at which the cumulative distribution, in token order, passes `uniform`.
+
+    `peak` is the row's largest logit, and `least_logit` is the smallest that top-k keeps.
+    """
+    weights = np.exp((row - peak) / temperature)
+    ids = np.flatnonzero(row >= least_logit)
+    if 0 < top_p < 1:
+        ids = ids[weights[ids] >= _nucleus_floor(weights[ids], top_p)]
+    if min_p:
+        ids = ids[weights[ids] >= min_p]
+    cumulative = weights[ids].cumsum(dtype=np.float64)
+    return int(ids[cumulative.searchsorted(uniform * cumulative[-1], side="right")])
 
 
 class HostChoices:
@@ -21,9 +41,9 @@ class HostChoices:
     It works in numpy, because torch's CPU argmax is several times slower and wakes a pool of spinning threads.
     """
 
-    def __init__(self, logits: Tensor, states: Sequence[RowState]) -> None:
+    def __init__(self, logits: Tensor, states: Sequence[RowState], draw: Draw = reference_draw) -> None:
         with np.errstate(over="ignore"):
-            self._choices = [_choose(row, state) for row, state in zip(logits.numpy(), states, strict=True)]
+            self._choices = [_choose(row, state, draw) for row, state in zip(logits.numpy(), states, strict=True)]
 
     @property
     def token_ids(self) -> Tensor:
@@ -33,7 +53,7 @@ class HostChoices:
         return self._choices
 
 
-def _choose(row: Row, state: RowState) -> Choice | None:
+def _choose(row: Row, state: RowState, draw: Draw) -> Choice | None:
     token_id = int(row.argmax())  # NaN counts as the largest
     if not np.isfinite(row[token_id]):
         return None
@@ -46,7 +66,7 @@ def _choose(row: Row, state: RowState) -> Choice | None:
         if not np.isfinite(row[token_id]):  # a penalty took it out of range
             return None
     if sampling.temperature > 0:
-        token_id = _draw(row, row[token_id], state)
+        token_id = _draw(row, float(row[token_id]), state, draw)
     return Choice(token_id) if logprobs is None else _with_logprobs(token_id, logprobs, sampling.top_logprobs)
 
 
@@ -78,18 +98,11 @@ def _adjust(row: Row, state: SamplingState) -> bool:
     return bool(state.repeats_penalised or counts or bias or len(banned) or state.mask is not None)
 
 
-def _draw(row: Row, peak: np.float32, state: SamplingState) -> int:
+def _draw(row: Row, peak: float, state: SamplingState, draw: Draw) -> int:
     """Temperature, top-k, top-p and then min-p, as in transformers. Tokens that tie with the last one kept are kept."""
     sampling = state.sampling
-    weights = np.exp((row - peak) / max(np.float32(sampling.temperature), np.finfo(np.float32).tiny))
-    floor = np.partition(row, -sampling.top_k)[-sampling.top_k] if 0 < sampling.top_k < len(row) else -np.inf
-    ids = np.flatnonzero(row >= floor)
-    if 0 < sampling.top_p < 1:
-        ids = ids[weights[ids] >= _nucleus_floor(weights[ids], sampling.top_p)]
-    if sampling.min_p:
-        ids = ids[weights[ids] >= np.float32(sampling.min_p)]
-    cumulative = weights[ids].cumsum(dtype=np.float64)
-    return int(ids[cumulative.searchsorted(state.draw() * cumulative[-1], side="right")])
+    least = float(np.partition(row, -sampling.top_k)[-sampling.top_k]) if 0 < sampling.top_k < len(row) else -np.inf
+    return draw(row, peak, max(sampling.temperature, _TINY), least, sampling.top_p, sampling.min_p, state.draw())
 
 
 def _nucleus_floor(weights: Row, top_p: float) -> float:

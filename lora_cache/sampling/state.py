@@ -1,6 +1,7 @@
 """What a sampler remembers of one request."""
 
 import copy
+import itertools
 import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +21,7 @@ NO_MASKS: Masks = MappingProxyType({})
 
 _NO_IDS = np.empty(0, np.int64)
 _DENSE_BIAS_TOKENS = 4096  # from this many, adding a whole row is faster than finding each token
+_serial_numbers = itertools.count()
 
 
 class KnownToken(NamedTuple):
@@ -66,7 +68,7 @@ class SamplingState:
         self.bias = Bias(sampling.logit_bias) if sampling.logit_bias else None
         self.mask = bitmask_of(sampling.allowed_token_ids) if sampling.allowed_token_ids else None
         self.drafts: Sequence[int] = ()
-        self._ending_ids = np.fromiter(ending_ids, np.int64) if sampling.min_tokens else _NO_IDS
+        self.ending_ids = np.fromiter(ending_ids, np.int64) if sampling.min_tokens else _NO_IDS
         self._take_prompt(prompt)
         self._begin(sampling.seed)
 
@@ -93,9 +95,12 @@ class SamplingState:
     def _take_prompt(self, prompt: Sequence[int]) -> None:
         self._prompt = prompt
         self._in_prompt = frozenset(prompt if self.repeats_penalised else ())
-        self._ids_in_prompt = np.fromiter(self._in_prompt, np.int64)
+        self.ids_in_prompt = np.fromiter(self._in_prompt, np.int64)
 
     def _begin(self, seed: int | None) -> None:
+        self.serial = next(_serial_numbers)  # names this answer to a sampler that keeps something for it
+        # If there is a penalty, this has each token of the answer, with its count in `output_counts` at that point.
+        self.history: list[tuple[int, int]] = []
         self._output_counts: Counter[int] = Counter()
         self._only_in_output: set[int] = set()
         self._random = random.Random(seed)
@@ -106,7 +111,7 @@ class SamplingState:
     def seen_ids(self) -> NDArray[np.int64]:
         """The tokens that the repetition penalty applies to, each once."""
         later = self._only_in_output.union(set(self.drafts) - self._in_prompt) if self.drafts else self._only_in_output
-        return np.concatenate([self._ids_in_prompt, np.fromiter(later, np.int64)])
+        return np.concatenate([self.ids_in_prompt, np.fromiter(later, np.int64)])
 
     @property
     def output_counts(self) -> Mapping[int, int]:
@@ -123,7 +128,7 @@ class SamplingState:
 
     @property
     def banned_ids(self) -> NDArray[np.int64]:
-        return self._ending_ids if self.output_tokens + len(self.drafts) < self.sampling.min_tokens else _NO_IDS
+        return self.ending_ids if self.output_tokens + len(self.drafts) < self.sampling.min_tokens else _NO_IDS
 
     def draw(self) -> float:
         """Returns the uniform number that picks this position's token from the cumulative distribution, in token order.
@@ -145,6 +150,8 @@ class SamplingState:
             self._output_counts[token_id] += 1
         if self.repeats_penalised and token_id not in self._in_prompt:
             self._only_in_output.add(token_id)
+        if self.counts_penalised or self.repeats_penalised:
+            self.history.append((token_id, self._output_counts[token_id]))
 
 
 # What a sampler needs to know of one row of logits.

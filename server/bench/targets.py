@@ -30,7 +30,7 @@ class Target(Protocol):
     vocab_size: int
 
     def complete(self, request: Request, adapter: str | None, on_tokens: OnTokens) -> Reply:
-        """Generates greedily, and ignores the end-of-sequence token. Many threads call this at once."""
+        """Generates an answer, and ignores the end-of-sequence token. Many threads call this at once."""
 
 
 class GrpcTarget:
@@ -40,7 +40,9 @@ class GrpcTarget:
         self._client, self.vocab_size, self._model = client, vocab_size, model
 
     def sampling(self, request: Request) -> Sampling:
-        return Sampling(max_tokens=request.output_tokens, ignore_eos=True)
+        return Sampling(
+            max_tokens=request.output_tokens, temperature=request.temperature, top_p=request.top_p, ignore_eos=True
+        )
 
     def complete(self, request: Request, adapter: str | None, on_tokens: OnTokens) -> Reply:
         sampling = self.sampling(request)
@@ -96,10 +98,12 @@ class OpenAiTarget:
     def post(
         self, request: Request, adapter: str | None, **fields: object
     ) -> contextlib.AbstractContextManager[http.client.HTTPResponse]:
-        body = {"prompt": request.prompt, "max_tokens": request.output_tokens, "temperature": 0, "ignore_eos": True}
+        body = {"prompt": request.prompt, "max_tokens": request.output_tokens, "ignore_eos": True}
+        body |= {"temperature": request.temperature, "top_p": request.top_p}
         if self._is_llama_cpp:
             # Adapters left out of this list are off, but an empty list means the server's own defaults.
             body["lora"] = [{"id": int(adapter or 0), "scale": 0 if adapter is None else 1}]
+            body |= {"top_k": 0, "min_p": 0} if request.temperature else {}  # Its defaults are not OpenAI's.
         else:
             body["model"] = self.model if adapter is None else adapter
         return self._call("/v1/completions", json.dumps(body | fields).encode())

@@ -1,10 +1,11 @@
 """What a benchmark sends, as plain data."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 RANK = 16
+_SAMPLED_TOP_P = 0.9
 _MIXED_RANKS = (8, 16, 4, 32)
 _CHAT_ADAPTERS, _CHAT_TURNS, _CHAT_SYSTEM_PROMPTS = 4, 3, 4
 
@@ -17,6 +18,7 @@ class Workload(StrEnum):
     DISTINCT = "distinct"
     ZIPF = "zipf"
     CHAT = "chat"
+    SAMPLED = "sampled"
 
 
 # These workloads send all their requests at once.
@@ -37,6 +39,8 @@ class Request:
     adapter: int | None  # This is an index into the run's adapters.
     prompt: list[int]
     output_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def adapter_ranks(workload: Workload, load: Load) -> list[int]:
     if workload is Workload.ZIPF:
         return [_MIXED_RANKS[index % len(_MIXED_RANKS)] for index in range(load.zipf_adapters)]
     counts = {Workload.SINGLE: 1, Workload.IDENTICAL: 1, Workload.DISTINCT: load.users, Workload.CHAT: _CHAT_ADAPTERS}
-    return [RANK] * counts.get(workload, 0)
+    return [RANK] * counts.get(Workload.DISTINCT if workload is Workload.SAMPLED else workload, 0)
 
 
 def batch_adapters(workload: Workload, users: int) -> list[int | None]:
@@ -87,6 +91,8 @@ def make_users(workload: Workload, load: Load, vocab_size: int, run: int = 0) ->
 
     if workload in BATCH_WORKLOADS:
         return [User([request(adapter, [])]) for adapter in batch_adapters(workload, load.users)]
+    if workload is Workload.SAMPLED:
+        return [User([replace(request(each, []), temperature=1.0, top_p=_SAMPLED_TOP_P)]) for each in range(load.users)]
     if workload is Workload.ZIPF:
         visits = [[request(adapter, [])] for adapter in zipf_choices(load.zipf_adapters, load.users, traffic)]
     else:

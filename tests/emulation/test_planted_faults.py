@@ -3,14 +3,15 @@
 from dataclasses import replace
 from types import FunctionType
 
+import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 from kv.transfers import Copy, Run, Transfers
-from lora_cache import LoraCacheError
-from lora_cache.device import Download
+from lora_cache import LoraCacheError, device
+from lora_cache.device import Download, upload
 from lora_cache.executor.cuda_tiers import CudaTiers
 from lora_cache.kernels.triton import backend
 from tests.emulation.rigs import PLAIN, EmulatedRig
@@ -46,9 +47,19 @@ def test_a_copy_that_misses_its_event_wait(machine, monkeypatch):
 
 
 def test_a_download_that_misses_its_event_wait(monkeypatch):
+    monkeypatch.setattr(device, "_KEPT_WITHOUT_ASKING", 1 << 30)  # asking may let the stand-in GPU run
     assert Download(torch.ones(1, device=H100)).wait() == 1
     monkeypatch.setattr(Event, "synchronize", lambda event: None)
     assert Download(torch.ones(1, device=H100)).wait().isnan()
+
+
+def test_an_upload_whose_host_memory_is_freed_too_soon(monkeypatch):
+    for place in ("cpu", H100):
+        targets = [upload(np.full(3, value), torch.empty(3, dtype=torch.int64, device=place)) for value in range(40)]
+        assert torch.stack(targets).tolist() == [[value] * 3 for value in range(40)]
+    monkeypatch.setattr(device, "_keep_for_the_gpu", lambda tensor: None)
+    with pytest.raises(Fault, match="page-locked argument has been freed"):
+        upload(np.full(3, 1), targets[0]).cpu()
 
 
 @triton.jit

@@ -4,8 +4,10 @@ import pytest
 import torch
 from peft import PeftModel
 
+from lora_cache.kernels.triton import backend
 from lora_cache.kernels.triton.backend import TritonKernels
 from tests.support.emulation.gpus import H100
+from tests.support.emulation.streams import default_stream
 from tests.support.parity import PROMPT
 from tests.support.serving import exactly, serving
 from tests.support.tiny import load_model, make_adapter
@@ -54,20 +56,26 @@ def test_adapters_of_mixed_ranks_churn_through_a_small_tier_and_equal_peft(model
     sizes = {"device_cache": "104KiB", "max_model_len": 64, "max_batch_size": 4, "max_batch_tokens": 64}
     with serving(model, device=H100, dtype="bfloat16", **sizes) as server:
         client = server.client
+        machine.engine_copies.clear()
+        monkeypatch.setattr(backend, "run_eagerly", None)  # every step must replay a graph
         uploads = [client.upload_adapter(folder, lora_task_id=task) for task, folder in adapters.items()]
         assert sum(each.size_bytes for each in uploads) > client.stats().device.capacity_bytes
+        answers = []
         # The second round finds its adapters, and its prompts' KV, in the host tier.
         for prompt in (PROMPT[:33], PROMPT):
             running = {
                 task: client.submit(prompt, lora_task_id=task, sampling=exactly(TOKENS)) for task in (*RANKS, None)
             }
-            for task, generation in running.items():
-                assert_equal_to_peft(generation.result(), model, adapters.get(task), prompt)
-        stats = client.stats()
+            answers += [(generation.result(), task, prompt) for task, generation in running.items()]
+        stats, copying_streams = client.stats(), set(machine.engine_copies)  # before PEFT makes copies of its own
 
+    for answer, task, prompt in answers:
+        assert_equal_to_peft(answer, model, adapters.get(task), prompt)
     assert max(map(len, ranks_of_steps)) >= 3, "no step mixed the ranks"
     assert stats.device.adapters.evictions and stats.device.kv_blocks.evictions
     assert stats.host.kv_blocks.hits
+    # The tiers' two streams have the copy engines to themselves, so no step's tables or tokens can wait behind them.
+    assert len(copying_streams) == 2 and default_stream(H100) not in copying_streams
 
 
 def test_a_prompt_is_scored_beside_a_seeded_sample(model, adapters):

@@ -66,7 +66,7 @@ import torch
 from kv.transfers import Copy, Run, Transfers
 from lora_cache import Sampling
 from lora_cache.executor.cuda_tiers import CudaTiers
-from lora_cache.sampling.device import DeviceChoices
+from lora_cache.kernels.triton.sampler import DeviceSampler
 from lora_cache.sampling.state import SamplingState
 from lora_cache.step.batch import build_batch
 from lora_cache.executor.decoder import Decoder
@@ -77,12 +77,13 @@ spec, dtype = SPECS["plain"], torch.float32
 tiers = CudaTiers(1 << 20, 1 << 20, torch.device("cuda", 1))
 kernels = TritonKernels(spec, dtype, LIMITS, tiers.device)
 kernels.prepare(Decoder(kernels, random_weights(spec, dtype)).forward)
+sampler = DeviceSampler(tiers.device.device, 1, spec.vocab_size)
 
 def serve():
     for step in Workload(spec, dtype, [Request(None, 3)]).steps:
         tiers.start(Transfers([Run(1 << 19, 3 << 18, 64)], [Copy(False, [Run(0, 0, 64)])]))
         tiers.finished_copies()
-        DeviceChoices(kernels.run(build_batch(step)), [SamplingState(Sampling(temperature=1), [], [])]).wait()
+        sampler(kernels.run(build_batch(step)), [SamplingState(Sampling(temperature=1), [], [])]).wait()
     kernels.close()
     tiers.close()
 

@@ -7,13 +7,12 @@ import torch
 
 from lora_cache import Sampling
 from lora_cache.executor.decoder import Decoder
-from lora_cache.sampling.device import queue_choices
 from lora_cache.sampling.state import SamplingState
 from lora_cache.step.batch import build_batch
 from lora_cache.step.limits import BatchLimits
 from tests.support.kernel_cases import QWEN_2_5_0_5B, RandomAdapter, Request, Workload, plain_layout
 from tests.support.paths import ROOT
-from tests.support.triton_rig import TritonKernels
+from tests.support.triton_rig import TritonKernels, device_sampler
 
 
 def test_a_step_never_waits_and_stays_within_the_workspace():
@@ -33,12 +32,13 @@ def serve_and_count():
     free_bytes, _ = torch.cuda.mem_get_info()
 
     kernels = TritonKernels(spec, dtype, limits, arena)
+    sampler = device_sampler(len(states), spec.vocab_size)
     kernels.prepare(Decoder(kernels, lambda name, shape: torch.zeros(shape, dtype=dtype)).forward)
     torch.cuda.set_sync_debug_mode("error")
     for step in workload.steps:
         kernels.run(build_batch(step))
     for rows in range(4, len(states) + 1, 4):  # as a batch grows, no freed block is large enough to reuse
-        queue_choices(logits[:rows], states[:rows])
+        sampler(logits[:rows], states[:rows])
     torch.cuda.set_sync_debug_mode("default")
     taken_bytes = free_bytes - torch.cuda.mem_get_info()[0] - spec.weight_values * dtype.itemsize
     allowed_bytes = TritonKernels.workspace_bytes(spec, dtype, limits)

@@ -12,16 +12,21 @@ from transformers import (
 )
 
 from lora_cache import Sampling
-from lora_cache.sampling.device import DeviceChoices
-from lora_cache.sampling.host import HostChoices
+from lora_cache.kernels.cpu.draw import compiled_draw
+from lora_cache.sampling.host import HostChoices, reference_draw
 from lora_cache.sampling.state import SamplingState
 
 LOGITS = 2 * torch.randn(1, 3000, generator=torch.Generator().manual_seed(0))
 RANKED = LOGITS[0].argsort(descending=True).tolist()
 
 
-def choose(state, logits=LOGITS):
-    return HostChoices(logits.clone(), [state]).wait()[0]
+@pytest.fixture(params=["reference", "compiled"])
+def draw(request):
+    return compiled_draw() if request.param == "compiled" else reference_draw
+
+
+def choose(state, logits=LOGITS, draw=reference_draw):
+    return HostChoices(logits.clone(), [state], draw).wait()[0]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +34,7 @@ def choose(state, logits=LOGITS):
     [(1, 0, 0, 0), (0.5, 40, 0, 0), (1.3, 0, 0.9, 0), (0.8, 50, 0.7, 1.4), (1, 0, 1e-9, 0), (2, 9999, 1, 0.8)],
 )
 @pytest.mark.parametrize("min_p", [0, 0.1])
-def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p, penalty):
+def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p, penalty, draw):
     prompt = RANKED[:3] + RANKED[-2:]
     scores = LOGITS
     for setting, processor in [
@@ -45,7 +50,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
     state = SamplingState(sampling, prompt, ())
     for uniform in [index / 97 for index in range(1, 97)]:
         state.draw = lambda uniform=uniform: uniform
-        assert choose(state).token_id == torch.searchsorted(cumulative, uniform, right=True)
+        assert choose(state, draw=draw).token_id == torch.searchsorted(cumulative, uniform, right=True)
 
 
 def test_presence_and_frequency_count_the_output_alone():
@@ -67,8 +72,8 @@ def test_logprobs_are_from_before_temperature_penalties_and_bias():
     assert list(choice.top_logprobs.values()) == pytest.approx(expected[RANKED[:3]].tolist(), abs=1e-5)
 
 
-def test_a_vanishing_temperature_is_greedy():
-    assert choose(SamplingState(Sampling(temperature=1e-60), [], ())).token_id == RANKED[0]
+def test_a_vanishing_temperature_is_greedy(draw):
+    assert choose(SamplingState(Sampling(temperature=1e-60), [], ()), draw=draw).token_id == RANKED[0]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -80,45 +85,21 @@ def test_logits_that_are_not_finite_fail_their_own_row(bad):
     assert second.token_id == RANKED[0]
 
 
-@pytest.mark.parametrize("sample", [HostChoices, DeviceChoices])
-@pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("logit, penalty", [(1e38, 0.001), (-1e38, 100)])
-def test_a_penalty_that_overflows_fails_its_own_row(sample, temperature, logit, penalty):
-    states = [
-        SamplingState(Sampling(temperature=temperature, repetition_penalty=each), [0, 1], ()) for each in (penalty, 0)
-    ]
-    first, second = sample(torch.full((2, 2), logit), states).wait()
-    assert first is None
-    assert second.token_id in (0, 1)
-
-
-@pytest.mark.parametrize("sample", [HostChoices, DeviceChoices])
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_only_what_the_mask_and_the_request_both_allow_is_chosen(sample, temperature):
-    def chosen(mask, **settings):
-        states = [SamplingState(Sampling(temperature=temperature, seed=seed, **settings), (), ()) for seed in range(20)]
-        logits = torch.zeros(20, 70).index_fill_(1, torch.tensor([0, 69]), 9)
-        return {each and each.token_id for each in sample(logits, [state.at((), mask) for state in states]).wait()}
-
-    narrow, wide = np.array([-(2**31), 0b10], np.int32), np.array([0, 0b100, 1 << 6, -1], np.int32)
-    assert chosen(narrow) == ({31, 33} if temperature else {31})
-    assert chosen(wide) == {34}
-    assert chosen(None, allowed_token_ids=[5, 64]) == ({5, 64} if temperature else {5})
-    assert chosen(narrow, allowed_token_ids=[0, 33, 69]) == {33}
-    assert chosen(wide, allowed_token_ids=[0]) == {None}
-
-
-@pytest.mark.parametrize("sample", [HostChoices, DeviceChoices])
-def test_a_row_after_drafts_is_drawn_as_its_own_position(sample):
-    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.7}
-    sampling, logits = Sampling(temperature=0.7, min_tokens=5, seed=3, **penalties), LOGITS[:, RANKED[:6]]
-    alone, drafting, expected = SamplingState(sampling, [1], [0]), SamplingState(sampling, [1], [0]), []
-    for _ in range(16):
-        expected.append(choose(alone, logits).token_id)
-        alone.record(expected[-1])
-    assert expected.index(0) >= 5
-    for first in range(0, 12, 3):  # Each step looks five positions ahead, and keeps three.
-        rows = [drafting.at(expected[first : first + ahead], None) for ahead in range(5)]
-        assert [each.token_id for each in sample(logits.repeat(5, 1), rows).wait()] == expected[first : first + 5]
-        for token_id in expected[first : first + 3]:
-            drafting.record(token_id)
+@pytest.mark.parametrize("width", [1, 7, 1030, 49152])
+@pytest.mark.parametrize("shape", ["peaked", "flat", "ties", "equal", "masked", "huge"])
+def test_the_compiled_draw_picks_the_references_token(width, shape):
+    """The two add in different orders. So a draw may cross one token's edge, if it is within rounding of that edge."""
+    rng = np.random.default_rng(width)
+    normal = rng.standard_normal(width, np.float32)
+    masked = np.where(normal >= min(2, normal.max()), normal, -np.inf)
+    rows = {"peaked": 5 * normal, "flat": normal / 9, "ties": normal.round(), "equal": 0 * normal, "masked": masked}
+    row = rows.get(shape, 5e37 * normal)
+    for _ in range(40):
+        least = rng.choice([-np.inf, -np.inf, np.sort(row)[-min(40, width)]])
+        filters = rng.choice([0, 1e-9, 0.53, 0.9, 0.999]), rng.choice([0, 0, 0.02, 1])
+        settings = tuple(map(float, (row.max(), rng.choice([1e-30, 0.6, 1]), least, *filters)))
+        for uniform in (rng.random(), 0.0, 1 - 2**-53):
+            token_id = compiled_draw()(row.copy(), *settings, uniform)
+            with np.errstate(over="ignore"):
+                near = [reference_draw(row, *settings, np.clip(uniform + by, 0, 1 - 2**-53)) for by in (-1e-6, 1e-6)]
+            assert near[0] <= token_id <= near[1] and row[token_id] >= max(least, -3e38)

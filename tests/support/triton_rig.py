@@ -13,3 +13,9 @@ TritonKernels = backend_class("triton")
 
 def triton_rig(spec, dtype=torch.float32, limits=LIMITS, *, settings=None, graphs=True, **options):
     return Rig(partial(TritonKernels, settings=settings, graphs=graphs), spec, dtype, limits, device=DEVICE, **options)
+
+
+def device_sampler(rows, columns):
+    from lora_cache.kernels.triton.sampler import DeviceSampler  # only now that the interpreter is on or off
+
+    return DeviceSampler(torch.empty(0, device=DEVICE).device, rows, columns)

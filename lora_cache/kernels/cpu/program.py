@@ -21,7 +21,7 @@ _SPINS_BEFORE_YIELDING = 20_000
 RunPhases = Callable[[NDArray[Any], NDArray[Any], NDArray[Any], int, NDArray[Any]], None]
 
 
-def _sources_digest() -> str:
+def sources_digest() -> str:
     """Hashes every source file that the kernels inline.
 
     Numba's cache notices a change only in the file of the cached function itself.
@@ -32,9 +32,18 @@ def _sources_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def compile_cached(function: Callable[..., Any], *signature: str, nogil: bool = False) -> Any:
+    """Compiles a function that Python calls, and keeps the result on disk."""
+    options = {"nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(*signature, cache=True, **options)(function)
+    except RuntimeError:  # Numba has no folder that it may write to, so every start compiles.
+        return numba.njit(*signature, **options)(function)
+
+
 @cache
 def phase_runner() -> RunPhases:
-    digest = _sources_digest()
+    digest = sources_digest()
 
     def run_phases(phases: Any, steps: Any, counters: Any, thread: int, marker: Any) -> None:
         """Runs one thread's part of a step.
@@ -83,8 +92,4 @@ def phase_runner() -> RunPhases:
                 if spins > _SPINS_BEFORE_YIELDING:
                     yield_core()  # The thread that has the last task may be waiting for a core.
 
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(RunPhases, numba.njit(cache=True, **options)(run_phases))
-    except RuntimeError:  # Numba has no folder that it may write to, so every start compiles.
-        return cast(RunPhases, numba.njit(**options)(run_phases))
+    return cast(RunPhases, compile_cached(run_phases, nogil=True))

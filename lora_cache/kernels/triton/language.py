@@ -15,6 +15,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 # For `tl.reduce`. `tl.sum` and `tl.max` fail in the interpreter if torch imported Triton before it was switched on.
 SUM = tl.standard._sum_combine
 MAX = tl.standard._elementwise_max
+MIN = tl.standard._elementwise_min
 
 if INTERPRETED:
     from triton.runtime.interpreter import interpreter_builder

@@ -40,6 +40,9 @@ class LaunchSettings:
     packed_stages: int = 3
     has_warp_groups: bool = False  # four warps multiply together, which changes the best order of the codes
 
+    sample_block: int = 4096  # logits that a row's program reads at once
+    sample_warps: int = 32
+
     shrinks_beside: bool = True  # in a graph, shrink forks from the base matmul and does not follow it
     launches_early: bool = False  # a kernel is set up while the one before it runs; this needs compute capability 9.0
 

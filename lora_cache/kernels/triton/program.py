@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +15,8 @@ import torch
 
 from lora_cache.kernels.triton.language import INTERPRETED
 from lora_cache.kernels.triton.tables import StepShape
+
+logger = logging.getLogger("lora_cache")
 
 Operation = Callable[[StepShape], object]
 
@@ -108,7 +112,7 @@ def capture(operations: Sequence[Operation], shapes: Sequence[StepShape]) -> dic
     main, side = torch.cuda.Stream(), torch.cuda.Stream()
     pool = torch.cuda.graph_pool_handle()  # for cuBLAS's workspace; the operations allocate nothing
     gc.collect()  # a forgotten graph may have had the same stream, and so hold the workspace that these would use
-    graphs = {}
+    graphs, started = {}, time.perf_counter()
     for shape in shapes:
         run_eagerly(operations, shape)  # cuBLAS loads the kernels for a shape on first use
         graphs[shape] = torch.cuda.CUDAGraph()
@@ -123,4 +127,5 @@ def capture(operations: Sequence[Operation], shapes: Sequence[StepShape]) -> dic
                     main.wait_stream(side)
                 else:
                     operation(shape)
+    logger.info("Captured %d CUDA graphs in %.1f s", len(graphs), time.perf_counter() - started)
     return graphs

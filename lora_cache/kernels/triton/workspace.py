@@ -6,9 +6,9 @@ from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes
 from lora_cache.kernels.triton import tables
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES
+from lora_cache.kernels.triton.sampler import kept_bytes, passing_bytes
 from lora_cache.kernels.triton.tables import StepShape
 from lora_cache.models.spec import ModelSpec, RopeSpec, Stack
-from lora_cache.sampling.device import sampling_bytes
 from lora_cache.step.limits import BatchLimits
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
@@ -16,13 +16,14 @@ _PREFILL_ROWS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 _GRAPHS_PER_DOUBLING = 8  # beyond those, so that padding adds at most an eighth
 # A quantised matrix is unpacked for cuBLAS in parts of this size. Its rows are counted in whole blocks.
 _MOST_UNPACKED_BYTES, _UNPACKED_ROWS = 64 << 20, 64
+_SAVED_HEAD_BYTES_PER_LOGIT = 2 + 4  # a 16-bit product, and the same in float32
 
 # Allowances for what CUDA and torch take unseen. `make gpu-check` holds their sum against the driver's own count.
 _MIB = 1 << 20
 _CUBLAS_BYTES = 40 * _MIB  # for each pair of thread and stream: loading, capturing, serving
 _KERNEL_CODE_BYTES = 192 * _MIB
-_GRAPH_BYTES_PER_LAUNCH = 16 << 10
-_GRAPH_BYTES_PER_LAYER = 18 * _GRAPH_BYTES_PER_LAUNCH
+GRAPH_BYTES_PER_LAUNCH = 16 << 10
+_LAUNCHES_PER_LAYER = 18
 _NCCL_BYTES = 768 * _MIB  # its kernels, its buffers and its part of the graphs
 _ROUNDING_BYTES_PER_LAYER = 4 * 2 * _MIB  # torch rounds each matrix up to 2 MiB
 
@@ -100,19 +101,27 @@ def graph_shapes(limits: BatchLimits) -> list[StepShape]:
     )
 
 
+def graph_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
+    """The embedding and the head count as one more layer."""
+    launches = (len(spec.layers) + 1) * _LAUNCHES_PER_LAYER
+    launches += sum(_added_launches(stack, dtype) for stack in _multiplied(spec))
+    return len(graph_shapes(limits)) * launches * GRAPH_BYTES_PER_LAUNCH
+
+
 def serving_bytes(spec: ModelSpec, limits: BatchLimits) -> int:
     """The part of the workspace that torch allocates only while serving."""
-    sampling = sampling_bytes(limits, spec.whole_vocab_size + MAX_ADDED_TOKENS)
-    return sampling + gathering_bytes(spec, limits) + _CUBLAS_BYTES
+    rows, columns = limits.max_output_rows, spec.whole_vocab_size + MAX_ADDED_TOKENS
+    # A saved head's products have been freed by the time that sampling starts.
+    heads_or_sampling = max(rows * columns * _SAVED_HEAD_BYTES_PER_LOGIT, passing_bytes(rows, columns))
+    return heads_or_sampling + gathering_bytes(spec, limits) + _CUBLAS_BYTES
 
 
 def workspace_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
     buffers = sum(count * kind.itemsize for count, kind in buffer_sizes(spec, dtype, limits).values())
     ropes = {layer.rope for layer in spec.layers if layer.rope is not None}
     rotations = sum(limits.max_model_len * 2 * len(rope.inverse_frequencies) * 4 for rope in ropes)
-    graphs = len(graph_shapes(limits))
-    for_each_layer = graphs * _GRAPH_BYTES_PER_LAYER + _ROUNDING_BYTES_PER_LAYER
-    unseen = 2 * _CUBLAS_BYTES + _KERNEL_CODE_BYTES + (len(spec.layers) + 1) * for_each_layer
-    unseen += graphs * _GRAPH_BYTES_PER_LAUNCH * sum(_added_launches(stack, dtype) for stack in _multiplied(spec))
+    unseen = 2 * _CUBLAS_BYTES + _KERNEL_CODE_BYTES + (len(spec.layers) + 1) * _ROUNDING_BYTES_PER_LAYER
+    unseen += graph_bytes(spec, dtype, limits)
     unseen += _NCCL_BYTES if spec.shard else 0
-    return buffers + rotations + SCRATCH_BYTES + serving_bytes(spec, limits) + unseen
+    penalties = kept_bytes(limits.max_output_rows, spec.whole_vocab_size + MAX_ADDED_TOKENS)
+    return buffers + rotations + penalties + SCRATCH_BYTES + serving_bytes(spec, limits) + unseen

@@ -81,7 +81,7 @@ def test_every_workload_runs_and_leaves_the_users_adapters_alone(server, adapter
     client = server.client
     mine = [client.upload_adapter(adapter_folders[each], lora_task_id=each) for each in range(2)]
     results = bench(f"{' '.join(Workload)} --server {server.address} --runs 2")
-    assert [each["requests"] for each in results.values()] == [2, 2, 6, 6, 6, 6, 18]
+    assert [each["requests"] for each in results.values()] == [2, 2, 6, 6, 6, 6, 18, 6]
     for name, result in results.items():
         assert result["tokens_per_second"] > 0 and 0 < result["first_token_ms_p50"] <= result["first_token_ms_p99"]
         assert (result["adapter_device_hit_rate"] is None) == ("base" in name)

@@ -14,7 +14,7 @@ from coverage import Coverage
 from tests.support.paths import ROOT
 
 # All of these files is on the CUDA path, and so is all of a file that imports Triton.
-WHOLE_FILES = ("lora_cache/device.py", "lora_cache/sampling/device.py", "*/cuda_*.py", "lora_cache/kernels/triton/*.py")
+WHOLE_FILES = ("lora_cache/device.py", "*/cuda_*.py", "lora_cache/kernels/triton/*.py")
 NAMES_CUDA = re.compile(r"torch\.cuda|\.is_cuda|== 'cuda'|pin_memory")
 
 

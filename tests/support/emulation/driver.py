@@ -88,6 +88,8 @@ def _queue_launch(config, kernel, parameters):
     def run():
         for allocation in allocations:
             allocation.require_live()
+            if allocation.gpu is None and allocation.start not in memory.allocations:
+                raise Fault(f"{kernel.name}: its page-locked argument has been freed, and torch may have reused it")
         if run_kernel(kernel, grid, shared_bytes, arguments, allocations, machine.rng):
             launched.add((kernel.name, GPUS[gpu].major))
 

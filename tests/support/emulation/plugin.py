@@ -1,6 +1,7 @@
 """A pytest plugin that gives its process the stand-in GPUs. Load it before anything imports the Triton kernels."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.support.emulation import driver, nccl, streams, torch_cuda
 from tests.support.emulation.gpus import GPUS
 
+sys.modules["bitsandbytes"] = None  # PEFT imports it if it is installed, and on a GPU it needs a CUDA build of torch
 torch_cuda.install()
 nccl.install()
 driver.install()

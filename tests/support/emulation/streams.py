@@ -48,9 +48,12 @@ class Machine:
     def reset(self, seed):
         """Forgets the queued work and any fault."""
         for stream in self._busy_streams:
+            for work in _in_some_order(stream.last):
+                work.done = True  # an event that outlives a test may still be polled
             stream.last = []
         self._busy_streams = {}  # used as a set that keeps its order
         self.rng, self.fault = random.Random(seed), None
+        self.engine_copies = []  # the stream of each copy between the host and a GPU that took a copy engine
         self.defers, self.forbids_waits, self._is_running = True, False, False
 
     def queue(self, stream, action):

@@ -127,6 +127,8 @@ def _copy(target, source, non_blocking=False):
     pageable = not host.is_cuda and host.numel() > 0 and not is_pinned(host)
     if pageable and thread.capture:
         raise Fault("a graph captures a copy of pageable memory")
+    if not host.is_cuda:
+        machine.engine_copies.append(current_stream(gpu))
     queue(gpu, torch.Tensor.copy_, target, source.clone() if pageable and host is source else source)
     if not host.is_cuda and host.numel() and (not non_blocking or (pageable and host is target)):
         current_stream(gpu).synchronize()
