@@ -71,3 +71,10 @@ def test_activated_adapters_reuse_the_context_and_plain_ones_do_not(long_model):
 def test_the_host_time_of_the_gpu_sampler_is_measured_without_a_gpu(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert "A step takes" in run_benchmark("sampler_host_time.py", "--steps", 2)
+
+
+@pytest.mark.slow
+def test_the_speculation_benchmark_gets_the_same_answers_from_both_servers(long_model):
+    arguments = ("--model", long_model, "--rounds", 1, "--workloads", "edit", "4-stories", "--most-tokens", 20)
+    printed = run_benchmark("speculation.py", *arguments)
+    assert " edit " in printed and " 4-stories " in printed
