@@ -115,8 +115,12 @@ class Kernels(ABC, Generic[RowsT]):
             # Logits that were gathered from several devices are too wide for a back end's own buffers.
             logits = _padded(logits, columns) if self.spec.shard else self.widened(logits, columns)
             logits[:, base_columns:].fill_(-torch.inf)
-        self.saved.apply_heads(batch, self.final_states(), logits)
+        self.saved.apply_heads(batch, self.final_states(), logits, self.multiply_saved)
         return logits
+
+    def multiply_saved(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Returns x @ weight.T in float32, for some of `final_states` and some rows of a saved head."""
+        return torch.mm(x, weight.to(x.dtype).T).float()
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:
         """Returns the logits with more columns, within the workspace. The argument may be overwritten."""

@@ -4,7 +4,7 @@ Saved norms and embedding rows are found before the forward pass, so a kernel on
 Saved rows of the head are applied after it. Nothing here waits for a GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,9 +15,11 @@ from lora_cache.adapters.layout import ABSENT, TOKEN_DIGITS, SavedLayout, SavedR
 from lora_cache.models.spec import ModelSpec
 from lora_cache.step.batch import Batch, Table
 
-# A CPU widens the head's saved rows to float32, a block at a time. No block or product has more values than this.
+# A CPU multiplies the head's saved rows a block at a time. No block or product has more values than this.
 _BLOCK_VALUES = 1 << 18
 SAVED_HEAD_BYTES = 4 * 4 * _BLOCK_VALUES
+
+Multiply = Callable[[Tensor, Tensor], Tensor]  # gives x @ weight.T in float32
 
 
 def has_saved_modules(batch: Batch) -> bool:
@@ -89,7 +91,7 @@ class SavedMatrices:
         sizes = (layout.logit_columns for _, layout, _ in _saved_segments(batch, batch.output_segments))
         return max([self.spec.whole_vocab_size, *sizes])
 
-    def apply_heads(self, batch: Batch, states: Tensor, logits: Tensor) -> None:
+    def apply_heads(self, batch: Batch, states: Tensor, logits: Tensor, multiply: Multiply) -> None:
         """Overwrites the logits of saved rows, and bans the tokens past the end of each adapter's vocabulary.
 
         `states` holds the head's input for each output row.
@@ -103,9 +105,9 @@ class SavedMatrices:
             cap = None if layout.labels else self.spec.logit_softcap
             if table.listed:
                 listed = self._listed_tokens(table, start)
-                for block, products in _products(x, weight[: table.listed], cap):
+                for block, products in _products(multiply, x, weight[: table.listed], cap):
                     out.index_copy_(1, listed[block], products)
-            for block, products in _products(x, weight[table.listed :], cap):
+            for block, products in _products(multiply, x, weight[table.listed :], cap):
                 out[:, table.first_tail :][:, block].copy_(products)
 
     def _listed_tokens(self, table: SavedRows, start: int) -> Tensor:
@@ -117,10 +119,10 @@ class SavedMatrices:
         return self.arena[start : start + count * self.dtype.itemsize].view(self.dtype)
 
 
-def _products(x: Tensor, weight: Tensor, cap: float | None) -> Iterator[tuple[slice, Tensor]]:
+def _products(multiply: Multiply, x: Tensor, weight: Tensor, cap: float | None) -> Iterator[tuple[slice, Tensor]]:
     """Yields ranges of the weight's rows, and their logits in float32."""
     step = max(1, _BLOCK_VALUES // max(x.shape) if x.is_cpu else len(weight))
     for first in range(0, len(weight), step):
         block = slice(first, min(first + step, len(weight)))
-        products = torch.mm(x, weight[block].to(x.dtype).T).float()
+        products = multiply(x, weight[block])
         yield block, products.div_(cap).tanh_().mul_(cap) if cap else products

@@ -86,3 +86,18 @@ def test_a_prompt_is_scored_beside_a_seeded_sample(model, adapters):
     scored = prompt[1:] + answer.token_ids
     expected = peft_logprobs(model, adapters[103], prompt[:1], scored)[range(len(scored)), scored].tolist()
     assert [*answer.prompt_logprobs, *answer.logprobs] == pytest.approx(expected, abs=BFLOAT16_TOLERANCE)
+
+
+def test_drafts_are_verified_in_overlapped_graph_replays(model, adapters):
+    prompt, allowed = [7, 7, 7, 8, 7, 7, 8, 8, 8, 7, 8, 7], [7, 8]
+    sampling = exactly(8, allowed_token_ids=allowed)
+    with serving(model, device=H100, dtype="bfloat16", max_batch_size=2, max_batch_tokens=8, speculate=3) as server:
+        server.client.upload_adapter(adapters[103], lora_task_id=103)
+        running = {task: server.client.submit(prompt, lora_task_id=task, sampling=sampling) for task in (103, None)}
+        answers = {task: generation.result() for task, generation in running.items()}
+        stats = server.client.stats()
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
+    for task, answer in answers.items():
+        logprobs = peft_logprobs(model, adapters.get(task), prompt, answer.token_ids)
+        assert answer.logprobs == pytest.approx(logprobs[range(8), answer.token_ids].tolist(), abs=BFLOAT16_TOLERANCE)
+        assert answer.logprobs == pytest.approx(logprobs[:, allowed].amax(-1).tolist(), abs=BFLOAT16_TOLERANCE)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from lora_cache import Engine, InvalidArgumentError, Sampling
+from server import cli
+from tests.server.http.test_metrics import page_when
 from tests.support.parity import PROMPT, TOLERANCE, set_overlap, small_engine
-from tests.support.serving import assert_drains
+from tests.support.serving import assert_drains, serving
 from tests.support.tiny import make_adapter, make_model, peft_prompt_logprobs
 
 FEW_TOKENS = (7, 8, 9)  # A random model repeats itself only if it has little to choose from.
@@ -89,6 +91,19 @@ def test_every_answer_is_the_same_to_the_bit(model, adapters, overlaps):
         assert_some_drafts_hit_and_some_miss(on)
         assert on.usage()[0].output_tokens == sum(len(each.token_ids) for each in expected)
         assert without.stats().draft_tokens == 0
+
+
+def test_a_server_reports_its_acceptance_rate(long_model, capsys):
+    with serving(long_model, speculate=4) as server:
+        sampling = Sampling(max_tokens=60, allowed_token_ids=FEW_TOKENS, temperature=1, seed=0)
+        assert len(server.client.generate(PROMPT, sampling=sampling).token_ids) == 60
+        assert_some_drafts_hit_and_some_miss(server.client)
+        stats = server.client.stats()
+        page = page_when(server, lambda page: page("draft_tokens_total") == stats.draft_tokens)
+        assert page("accepted_draft_tokens_total") == stats.accepted_draft_tokens
+        assert stats.bottleneck == "low_concurrency" and "--speculate and --quantize" in stats.advice
+        assert cli.main(["stats", "--server", server.address]) == 0
+    assert f"{stats.draft_acceptance_rate:.0%} of {stats.draft_tokens} drafts accepted" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("value", [-1, 33, 1.5, True, "4"])

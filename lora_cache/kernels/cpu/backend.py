@@ -176,6 +176,15 @@ class CpuKernels(Kernels[Rows]):
         self._launch(self._phases[done:], step)
         return self._logits[: len(batch.output_rows)]
 
+    def multiply_saved(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Torch would do, except that its sums depend on the number of rows."""
+        (outputs, inputs), y = weight.shape, torch.empty(len(x), len(weight), dtype=torch.float32)
+        buffers = {"source": (x.data_ptr(), x.stride(0)), "target": (y.data_ptr(), outputs)}
+        linear = weight.data_ptr(), 0, inputs, outputs, 0, 0, 0
+        phase = _filled(records.PHASE, kind=records.SAVED_HEAD, linear=linear, **buffers)
+        self._launch(phase, _filled(self._constants, all=(len(x), 0, 0, 0, 0)))
+        return y
+
     def widened(self, logits: Tensor, columns: int) -> Tensor:
         wide = self._view("delta", columns)[: len(logits)]  # The forward pass has no more use for this buffer.
         wide.numpy()[:, : logits.shape[1]] = logits.numpy()

@@ -7,7 +7,13 @@ task's weights and a share of the next adapter. The two costs then overlap inste
 from lora_cache.kernels.cpu.packed import LISTED_PREFETCHES, ROUND_ROWS
 from lora_cache.kernels.cpu.primitives import Pointer, address_of, call_address, floats, integers, kernel, stored
 from lora_cache.kernels.cpu.records import LOOK_UP, Record
-from lora_cache.kernels.cpu.sgmv import SGMV_SCRATCH_BYTES, apply_adapter, list_adapter_lines, list_lines
+from lora_cache.kernels.cpu.sgmv import (
+    LISTED_TOGETHER,
+    SGMV_SCRATCH_BYTES,
+    apply_adapter,
+    list_adapter_lines,
+    list_lines,
+)
 from lora_cache.kernels.cpu.tiles import (
     PACE_BITS,
     PANEL_COLUMNS,
@@ -21,7 +27,7 @@ from lora_cache.step.batch import SEGMENT_COLUMNS
 
 _ROW_BLOCK_VALUES = 1 << 16  # This many values of x should stay in the L2 cache while the weight panels stream past.
 _MAX_LISTED_LINES = 8192
-PRODUCT_SCRATCH_BYTES = SGMV_SCRATCH_BYTES + 8 * (_MAX_LISTED_LINES + max(UNROLL, LISTED_PREFETCHES))
+PRODUCT_SCRATCH_BYTES = SGMV_SCRATCH_BYTES + 8 * (_MAX_LISTED_LINES + max(LISTED_TOGETHER, LISTED_PREFETCHES))
 
 
 @kernel
@@ -41,6 +47,15 @@ def product_tasks(phase: Record, rows: int) -> int:
 
 
 @kernel
+def _lead(step: Record, rows: Record) -> int:
+    """Returns how many adapter tiles run with the first task, before anything has been prefetched for them.
+
+    With none, the last tile follows the last task. That would leave the other threads idle, unless each has as many.
+    """
+    return 1 if rows.tile_count % step.threads else 0
+
+
+@kernel
 def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, arena: Pointer, lines: Pointer) -> None:
     depth, source, product = phase.linear.inputs, phase.source, phase.product
     width, across, blocks = _task_grid(phase, rows.count)
@@ -55,7 +70,7 @@ def _multiply(phase: Record, step: Record, rows: Record, task: int, tasks: int, 
     limit = min(_MAX_LISTED_LINES, rounds * ROUND_PREFETCHES)
     following = weights + width * depth * PANEL_COLUMNS
     count = list_lines(lines, 0, limit, address_of(following), address_of(following + depth * PANEL_COLUMNS))
-    start = task * rows.tile_count + tasks
+    start = task * rows.tile_count + _lead(step, rows) * tasks
     count = list_adapter_lines(phase, step, rows, arena, start, start + rows.tile_count, tasks, lines, count, limit)
     for slot in range(count, count + ROUND_PREFETCHES):
         lines[slot] = address_of(lines)
@@ -79,7 +94,7 @@ def _multiply_packed(
     # A block has whole rounds of rows, because the rows that are left over are slower.
     rounds = -(-rows.count // ROUND_ROWS)
     row, end_row = rounds * block // blocks * ROUND_ROWS, min(rows.count, rounds * (block + 1) // blocks * ROUND_ROWS)
-    start = task * rows.tile_count + tasks
+    start = task * rows.tile_count + _lead(step, rows) * tasks
     count = list_adapter_lines(
         phase, step, rows, arena, start, start + rows.tile_count, tasks, lines, 0, _MAX_LISTED_LINES
     )
@@ -118,6 +133,7 @@ def run_product(phase: Record, step: Record, rows: Record, task: int, tasks: int
     else:
         _multiply(phase, step, rows, task, tasks, arena, integers(scratch + SGMV_SCRATCH_BYTES))
     # Each adapter tile runs right after the task that prefetched the last of its weights.
-    first = task * rows.tile_count // tasks + 1 if task else 0
-    for tile in range(first, min(rows.tile_count, (task + 1) * rows.tile_count // tasks + 1)):
+    lead = _lead(step, rows)
+    first = task * rows.tile_count // tasks + lead if task else 0
+    for tile in range(first, min(rows.tile_count, (task + 1) * rows.tile_count // tasks + lead)):
         apply_adapter(phase, step, integers(rows.tiles) + tile * SEGMENT_COLUMNS, arena, floats(scratch))

@@ -13,7 +13,8 @@ from lora_cache.kernels.cpu.attention import run_attention
 from lora_cache.kernels.cpu.epilogues import finish_row
 from lora_cache.kernels.cpu.primitives import codes, fetch_and_add, integers, load_shared, stored, yield_core
 from lora_cache.kernels.cpu.product import product_tasks, run_product
-from lora_cache.kernels.cpu.records import ATTEND, LOOK_UP, PRODUCT
+from lora_cache.kernels.cpu.records import ATTEND, LOOK_UP, PRODUCT, SAVED_HEAD
+from lora_cache.kernels.cpu.sgmv import multiply_saved_rows, saved_head_tasks
 
 COUNTER_STRIDE = 8  # Each counter gets its own cache line.
 _SPINS_BEFORE_YIELDING = 20_000
@@ -63,6 +64,8 @@ def phase_runner() -> RunPhases:
             multiplies = phase.kind == PRODUCT or phase.kind == LOOK_UP
             if multiplies:
                 tasks = product_tasks(phase, rows.count)
+            elif phase.kind == SAVED_HEAD:
+                tasks = saved_head_tasks(phase)
             else:
                 tasks = step.span_tile_count * step.kv_heads if phase.kind == ATTEND else rows.count
             taken = integers(counters.ctypes.data) + index * (threads + 1) * COUNTER_STRIDE
@@ -81,6 +84,8 @@ def phase_runner() -> RunPhases:
                         run_attention(phase, step, task, codes(step.arena), scratch)
                     elif phase.kind == ATTEND:
                         run_attention(phase, step, task, arena, scratch)
+                    elif phase.kind == SAVED_HEAD:
+                        multiply_saved_rows(phase, rows.count, task, arena, scratch)
                     else:
                         finish_row(phase, step, rows, task, arena)
                     own_tasks += 1

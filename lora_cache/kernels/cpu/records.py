@@ -11,6 +11,7 @@ PRODUCT, ATTEND, LOOK_UP, KEEP_OUTPUTS, FINISH_EMBED, FINISH_QKV, FINISH_UP, FIN
 NORMALISE = 9
 FINISH_PARTIAL = 10  # adds the adapter and the bias, and leaves the row to be summed over the devices
 PREPARE_INPUT = 11  # rounds or reorders the input of a quantised matrix
+SAVED_HEAD = 12  # multiplies by rows of a head that an adapter has saved
 
 
 def _record(integers: str, reals: str = "", **nested: np.dtype[Any]) -> np.dtype[Any]:

@@ -3,8 +3,24 @@
 An adapter is read where it lies in the arena, and is never padded to a common rank.
 """
 
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
 from lora_cache.adapters.layout import MODULE_COLUMNS, RANK, ROW_OFFSET
-from lora_cache.kernels.cpu.primitives import Pointer, address_of, floats, integers, kernel, stored
+from lora_cache.kernels.cpu.primitives import (
+    I32,
+    I64,
+    Pointer,
+    address_of,
+    floats,
+    instruction,
+    integers,
+    kernel,
+    stored,
+)
 from lora_cache.kernels.cpu.records import LOOK_UP, Record
 from lora_cache.kernels.cpu.tiles import (
     DOT_COLUMNS,
@@ -16,11 +32,12 @@ from lora_cache.kernels.cpu.tiles import (
     dot_gathered,
     multiply_gathered,
 )
-from lora_cache.kernels.cpu.vectors import LANES
+from lora_cache.kernels.cpu.vectors import LANES, constant
 from lora_cache.step.batch import FIRST_PIECE, FIRST_ROW, LAYOUT, ROW_COUNT, SEGMENT_COLUMNS
 
 LORA_TILE_ROWS = 24
 LINE_BYTES = 64
+LISTED_TOGETHER = 8
 _RANK_CHUNK = 64
 SGMV_SCRATCH_BYTES = 4 * LORA_TILE_ROWS * _RANK_CHUNK
 
@@ -45,14 +62,15 @@ def _shrink(
     rows: int, rank: int, depth: int, x: Pointer, x_stride: int, a: Pointer, pieces: Pointer, shrunk: Pointer
 ) -> None:  # fmt: skip
     """shrunk[:rows, :rank] = x[:rows] @ A.T"""
-    whole = depth // LANES * LANES
-    for j in range(0, rank, DOT_COLUMNS):
-        row = 0
-        while row < rows:
-            count = DOT_ROWS if row + DOT_ROWS <= rows else 1
-            target = shrunk + (row * _RANK_CHUNK + j)
-            dot_gathered(count, whole, x + row * x_stride, x_stride, a, pieces + j, rank - 1 - j, target, _RANK_CHUNK)
-            row += count
+    whole, row = depth // LANES * LANES, 0
+    while row < rows:
+        count = DOT_ROWS if row + DOT_ROWS <= rows else 1
+        # A single row takes more columns at once, or else each FMA would wait for the one before it.
+        columns = 2 * DOT_COLUMNS if count == 1 and rank > DOT_COLUMNS else DOT_COLUMNS
+        source, target = x + row * x_stride, shrunk + row * _RANK_CHUNK
+        for j in range(0, rank, columns):
+            dot_gathered(count, columns, whole, source, x_stride, a, pieces + j, rank - 1 - j, target + j, _RANK_CHUNK)
+        row += count
     for k in range(whole, depth):
         for row in range(rows):
             for j in range(rank):
@@ -86,9 +104,53 @@ def apply_adapter(phase: Record, step: Record, tile: Pointer, arena: Pointer, sh
             for row in range(0, rows, TILE_ROWS):
                 multiply_strips(
                     min(TILE_ROWS, rows - row), rank, width, shrunk + row * _RANK_CHUNK, _RANK_CHUNK,
-                    a + linear.inputs, pieces, delta + row * phase.delta.stride, phase.delta.stride, first > 0, 0,
+                    a + linear.inputs, pieces, delta + row * phase.delta.stride, phase.delta.stride, first > 0,
+                    WIDE * STRIP_COLUMNS,
                 )  # fmt: skip
         delta = delta + width
+
+
+@kernel
+def saved_head_tasks(phase: Record) -> int:
+    return int(-(-phase.linear.outputs // _RANK_CHUNK))
+
+
+@kernel
+def multiply_saved_rows(phase: Record, rows: int, task: int, arena: Pointer, scratch: int) -> None:
+    """Computes one task's columns of target = source @ W.T. A saved head lies row by row, as an adapter's A does."""
+    depth, source, first = phase.linear.inputs, phase.source, task * _RANK_CHUNK
+    count, weight = min(_RANK_CHUNK, phase.linear.outputs - first), stored(phase.linear.weight, arena)
+    products, offsets = floats(scratch), integers(scratch + SGMV_SCRATCH_BYTES)
+    for column in range(count):
+        offsets[column] = address_of(weight + (first + column) * depth) - address_of(weight)
+    for first_row in range(0, rows, LORA_TILE_ROWS):
+        tile_rows, x = min(LORA_TILE_ROWS, rows - first_row), floats(source.address) + first_row * source.stride
+        _shrink(tile_rows, count, depth, x, source.stride, weight, offsets, products)
+        for row in range(tile_rows):
+            y = floats(phase.target.address) + ((first_row + row) * phase.target.stride + first)
+            for column in range(count):
+                y[column] = products[row * _RANK_CHUNK + column]
+
+
+@instruction
+def _write_lines(*_: Any) -> Any:
+    """Writes the addresses of `count` cache lines from `start`, and then more, up to a multiple of LISTED_TOGETHER.
+
+    The runs are short, so a loop that stopped exactly would spend most of its time on the remainder.
+    """
+
+    def emit(builder: Any, lines: Any, count: Any, start: Any) -> None:
+        kind = ir.VectorType(I64, LISTED_TOGETHER)
+        starts = builder.insert_element(kind(None), start, I32(0))
+        starts = builder.shuffle_vector(starts, starts, ir.VectorType(I32, LISTED_TOGETHER)(None))
+        addresses = cgutils.alloca_once(builder, kind)
+        builder.store(builder.add(starts, kind([line * LINE_BYTES for line in range(LISTED_TOGETHER)])), addresses)
+        with cgutils.for_range_slice(builder, I64(0), count, I64(LISTED_TOGETHER)) as (first, _):
+            place = builder.bitcast(builder.gep(lines, [first]), kind.as_pointer())
+            builder.store(builder.load(addresses), place, align=8)
+            builder.store(builder.add(builder.load(addresses), constant(kind, LISTED_TOGETHER * LINE_BYTES)), addresses)
+
+    return types.void, emit
 
 
 @kernel
@@ -96,8 +158,7 @@ def list_lines(lines: Pointer, count: int, limit: int, start: int, end: int) -> 
     """Appends the cache lines from address `start` to `end`, up to `limit` lines in all. Returns the new count."""
     start -= start % LINE_BYTES
     added = min(limit - count, (end - start + LINE_BYTES - 1) // LINE_BYTES)
-    for line in range(added):
-        lines[count + line] = start + line * LINE_BYTES
+    _write_lines(lines + count, added, start)
     return count + added
 
 

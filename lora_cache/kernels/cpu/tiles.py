@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from lora_cache.kernels.cpu.primitives import I8, I16, I64, call_llvm, emit_prefetch, instruction, load_widened
-from lora_cache.kernels.cpu.vectors import LANES, VECTOR, WORDS, broadcast, constant, fma, reduce_lanes
+from lora_cache.kernels.cpu.vectors import LANES, VECTOR, WORDS, broadcast, constant, fma, load_shuffled, reduce_lanes
 
 PANEL_COLUMNS = max(16, 2 * LANES)  # The base weights are packed in panels of this many outputs.
 STRIP_COLUMNS = 16  # `multiply_gathered` and `multiply_blocks` compute strips of this many outputs.
@@ -176,11 +176,21 @@ def multiply_gathered(*_: Any) -> Any:
 
         def shape(rows: int, width: int) -> None:
             tile = _Tile(builder, rows, 1, width * STRIP_COLUMNS, base)
-            with cgutils.for_range(builder, depth) as loop:
-                weights = _past(builder, base, builder.load(builder.gep(offsets, [loop.index])))
+
+            def step(k: Any) -> None:
+                weights = _past(builder, base, builder.load(builder.gep(offsets, [k])))
                 for strip in range(0, width, 2):
                     emit_prefetch(builder, builder.gep(weights, [builder.add(ahead, I64(strip * STRIP_COLUMNS))]))
-                tile.add_outer_product(x, x_stride, loop.index, [weights])
+                tile.add_outer_product(x, x_stride, k, [weights])
+
+            # One row has so little arithmetic in a step that the loop's own instructions count.
+            unrolled = builder.and_(depth, I64(-UNROLL)) if rows == 1 else I64(0)
+            if rows == 1:
+                with cgutils.for_range_slice(builder, I64(0), unrolled, I64(UNROLL)) as (k, _):
+                    for offset in range(UNROLL):
+                        step(builder.add(k, I64(offset)))
+            with cgutils.for_range(builder, depth, start=unrolled) as loop:
+                step(loop.index)
             with builder.if_else(accumulate) as (adding, replacing):
                 with adding:
                     tile.store(y, y_stride, adding=True)
@@ -194,23 +204,25 @@ def multiply_gathered(*_: Any) -> Any:
 
 @instruction
 def dot_gathered(*_: Any) -> Any:
-    """y[:rows, :DOT_COLUMNS] = x[:rows, :depth] @ A.T, where A's row j is `offsets[min(j, last)]` bytes past `base`.
+    """y[:rows, :columns] = x[:rows, :depth] @ A.T, where A's row j is `offsets[min(j, last)]` bytes past `base`.
 
-    `rows` is 1 or DOT_ROWS, and `depth` a multiple of LANES.
+    `rows` is 1 or DOT_ROWS. `columns` is DOT_COLUMNS, or for one row may be twice that. `depth` is a multiple of LANES.
     """
 
     def emit(builder: Any, *arguments: Any) -> None:
-        rows, depth, x, x_stride, base, offsets, last, y, y_stride = arguments
-        columns = [call_llvm(builder, "llvm.smin.i64", I64, I64(column), last) for column in range(DOT_COLUMNS)]
-        starts = [_past(builder, base, builder.load(builder.gep(offsets, [each]))) for each in columns]
+        rows, columns, depth, x, x_stride, base, offsets, last, y, y_stride = arguments
 
-        def shape(rows: int) -> None:
-            tile = _Sums(builder, rows, DOT_COLUMNS)
+        def shape(rows: int, columns: int) -> None:
+            indexes = [call_llvm(builder, "llvm.smin.i64", I64, I64(column), last) for column in range(columns)]
+            starts = [_past(builder, base, builder.load(builder.gep(offsets, [each]))) for each in indexes]
+            tile = _Sums(builder, rows, columns)
             with cgutils.for_range_slice(builder, I64(0), depth, I64(LANES)) as (k, _):
                 inputs = [builder.gep(_at(builder, x, x_stride, row), [k]) for row in range(rows)]
                 inputs = [load_widened(builder, pointer, LANES) for pointer in inputs]
                 for column, start in enumerate(starts):
-                    weight = load_widened(builder, builder.gep(start, [k]), LANES)
+                    place = builder.gep(start, [k])
+                    # Several rows leave no register for the pattern of a shuffle.
+                    weight = load_shuffled(builder, place) if rows == 1 else load_widened(builder, place, LANES)
                     for sums, value in zip(tile.sums, inputs, strict=True):
                         tile.add_product(sums[column], value, weight)
             for row, sums in enumerate(tile.sums):
@@ -218,10 +230,8 @@ def dot_gathered(*_: Any) -> Any:
                     dot = reduce_lanes(builder, builder.load(total), builder.fadd)
                     builder.store(dot, _at(builder, y, y_stride, row, column))
 
-        with builder.if_else(builder.icmp_signed("==", rows, I64(1))) as (one_row, several_rows):
-            with one_row:
-                shape(1)
-            with several_rows:
-                shape(DOT_ROWS)
+        for case in ((1, DOT_COLUMNS), (1, 2 * DOT_COLUMNS), (DOT_ROWS, DOT_COLUMNS)):
+            with builder.if_then(builder.icmp_signed("==", builder.mul(rows, columns), I64(case[0] * case[1]))):
+                shape(*case)
 
     return types.void, emit

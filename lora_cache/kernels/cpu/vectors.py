@@ -7,7 +7,7 @@ from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
 
-from lora_cache.kernels.cpu.primitives import F32, I32, I64, call_llvm, instruction, load_widened
+from lora_cache.kernels.cpu.primitives import F32, I8, I16, I32, I64, call_llvm, instruction, load_widened
 
 # These describe the processor that Numba compiles for.
 _FEATURE_LIST = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
@@ -34,6 +34,22 @@ def constant(kind: Any, value: float) -> Any:
 def broadcast(builder: Any, value: Any) -> Any:
     empty = ir.VectorType(value.type, LANES)(None)
     return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, WORDS(None))
+
+
+def load_shuffled(builder: Any, pointer: Any) -> Any:
+    """Loads LANES values as float32, as `load_widened` does.
+
+    With AVX2, a load can put the same bfloat16 values in both halves of a register. One shuffle of its bytes then
+    widens them, in one instruction instead of two.
+    """
+    if pointer.type.pointee != I16 or LANES != 8 or "avx2" not in FEATURES:
+        return load_widened(builder, pointer, LANES)
+    half = builder.load(builder.bitcast(pointer, ir.VectorType(I64, 2).as_pointer()), align=2)
+    both, kind = builder.shuffle_vector(half, half, ir.VectorType(I32, 4)([0, 1, 0, 1])), ir.VectorType(I8, 32)
+    picks = kind([byte for lane in range(LANES) for byte in (-1, -1, 2 * lane, 2 * lane + 1)])  # -1 gives a zero
+    return builder.bitcast(
+        call_llvm(builder, "llvm.x86.avx2.pshuf.b", kind, builder.bitcast(both, kind), picks), VECTOR
+    )
 
 
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:

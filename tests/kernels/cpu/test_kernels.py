@@ -88,6 +88,15 @@ def test_any_number_of_threads(make_rig, monkeypatch, threads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_a_saved_head_gives_a_row_the_same_bits_in_any_company(make_rig, dtype):
+    kernels, random = make_rig(SPECS["plain"], dtype).kernels, torch.Generator().manual_seed(0)
+    x, weight = torch.randn(29, 300, generator=random)[:, :203], torch.randn(133, 203, generator=random).to(dtype)
+    together = kernels.multiply_saved(x, weight)
+    torch.testing.assert_close(together, x @ weight.float().T, atol=1e-4, rtol=0)
+    assert torch.equal(together, torch.cat([kernels.multiply_saved(row[None], weight) for row in x]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("name", ["odd", "every_feature"])
 @pytest.mark.parametrize("int8_kv", [False, True])
 def test_logits_are_the_same_to_the_bit_in_any_batch_and_any_chunks(make_rig, name, dtype, int8_kv):

@@ -54,10 +54,11 @@ def page(browser):
 
 def test_it_shows_the_cache_as_it_changes(page, long_model, adapter_folders, client):
     size_bytes = client.upload_adapter(adapter_folders[0]).size_bytes
-    with serving(long_model, device_cache="64MiB", host_cache=3 * size_bytes) as small:
+    with serving(long_model, device_cache="64MiB", host_cache=3 * size_bytes, speculate=4) as small:
         page.browser.get(small.http_url)
         page.wait_for("#state", "Live")
         assert page.find("#no-adapters").is_displayed()
+        assert not page.find("#drafts").is_displayed()
         for task_id, name, folder in zip((1, 2, 3, 2**64 - 1), ("a", "b", MARKUP, ""), adapter_folders, strict=True):
             small.client.upload_adapter(folder, lora_task_id=task_id, name=name)
         small.client.generate("x" * 2000, lora_task_id=3, sampling=Sampling(max_tokens=1))
@@ -86,6 +87,10 @@ def test_it_shows_the_cache_as_it_changes(page, long_model, adapter_folders, cli
         assert int(page.each("#tokens-per-second")[0].replace(",", "")) > 0
         assert "of recent step time" in page.each("#advice")[0]
         running.cancel()
+        small.client.generate([7] * 9, sampling=Sampling(max_tokens=9, allowed_token_ids=[7]))
+        stats = small.client.stats()
+        page.wait_for("#drafts", f"% of {stats.draft_tokens:,} drafts accepted")
+        assert page.find("#drafts").is_displayed()
 
         assert page.each("main img, main b") == []
         loaded = page.browser.execute_script("return performance.getEntriesByType('resource').map(each => each.name)")

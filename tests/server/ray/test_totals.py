@@ -17,3 +17,9 @@ def test_curves_are_weighed_by_lookups_and_no_tiers_evictions_hide_the_others():
     [point] = total.device.hit_rates
     assert (point.capacity_bytes, point.adapter_hit_rate, point.kv_hit_rate) == (200, pytest.approx(0.8), 0)
     assert [*total.adapter_evictions] == [routine] * 64 + [lost]
+
+
+def test_the_acceptance_rate_is_that_of_all_the_drafts():
+    few = pb.CacheStats(draft_tokens=10, accepted_draft_tokens=10, draft_acceptance_rate=1)
+    total = total_stats({"a": few, "b": pb.CacheStats(draft_tokens=30)})
+    assert (total.draft_tokens, total.draft_acceptance_rate) == (40, 0.25)
