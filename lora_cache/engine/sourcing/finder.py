@@ -11,8 +11,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from cachetools import LRUCache, TTLCache
-
 from lora_cache.adapter_sources.download import ChangedError
 from lora_cache.adapter_sources.interface import Origin, Source
 from lora_cache.adapter_sources.naming import HASHED_IDS, is_source_name, task_id_for
@@ -65,6 +63,8 @@ class Finder:
         refresh: float,
         timeout: float,
     ) -> None:
+        from cachetools import LRUCache, TTLCache  # An engine without sources runs without this package.
+
         self._loop, self._catalog, self._names, self._tenants = loop, catalog, catalog.names, tenants
         catalog.departures.advice = "upload it, or put it in an adapter source"
         self._refresh, self._miss_seconds = refresh, min(refresh, MISS_SECONDS)
