@@ -81,10 +81,13 @@ const read = async (path) => (await call(path, { signal: AbortSignal.timeout(30_
 
 async function refresh() {
   const after = pageStarts.length ? `&after=${pageStarts.at(-1)}` : "";
-  const staleTimer = setTimeout(showState, STALE_MS, "down", "No answer from the server");
+  let lateState = ["down", "No answer from the server"];
+  const staleTimer = setTimeout(() => showState(...lateState), STALE_MS);
   let needsKey = false;
   try {
-    const [stats, page] = await Promise.all([read("status"), read(`v1/adapters?limit=${PAGE_SIZE}${after}`)]);
+    // A listing may wait for a slow source or for an upload, while the server is well.
+    const status = read("status").finally(() => (lateState = ["", "Waiting for the list of adapters"]));
+    const [stats, page] = await Promise.all([status, read(`v1/adapters?limit=${PAGE_SIZE}${after}`)]);
     await refreshPicks(page.data);
     showAdapters(page);
     showStats(stats);
@@ -211,8 +214,10 @@ function evictionItem({ lora_task_id: id, name, tier, seconds_ago: seconds, reas
 
 // Brings each ticked adapter up to date, on this page or not, and drops those that are gone.
 async function refreshPicks(listed) {
-  const orGone = (error) => (error.status === 404 ? null : Promise.reject(error));
-  const find = (id) => listed.find((each) => each.lora_task_id === id) ?? read(`v1/adapters/${id}`).catch(orGone);
+  const among = (some, id) => some.find((each) => each.lora_task_id === id);
+  // It asks for a list of one, because asking for the adapter itself would fetch it from its source.
+  const listFrom = (id) => read(`v1/adapters?limit=1${id === "0" ? "" : `&after=${BigInt(id) - 1n}`}`);
+  const find = async (id) => among(listed, id) ?? among((await listFrom(id)).data, id);
   await Promise.all(
     [...picked.keys()].map(async (id) => {
       const adapter = await find(id);
@@ -235,7 +240,9 @@ function showAdapters(page) {
   shown.forEach((row, index) => row === body.rows[index] || body.insertBefore(row, body.rows[index]));
   const isWholeList = !page.has_more && !pageStarts.length;
   for (const [id, row] of rows) if (!row.isConnected) rows.delete(id);
-  $("no-adapters").hidden = adapters.length > 0 || !isWholeList;
+  const warnings = page.warnings ?? [];
+  update($("listing-warnings"), ...warnings.map((text) => element("p", "error", text[0].toUpperCase() + text.slice(1))));
+  $("no-adapters").hidden = adapters.length > 0 || !isWholeList || warnings.length > 0;
   $("pager").hidden = isWholeList;
   $("previous").disabled = !pageStarts.length;
   $("next").disabled = !page.has_more;
@@ -258,7 +265,12 @@ function adapterRow(adapter) {
   };
   update(name, (name.title = adapter.name || "(no name)"));
   const tags = adapter.tiers.map((tier) => element("span", `tag ${tier}`, tier === adapter.pinned_in ? `${tier}, pinned` : tier));
-  const cells = [[id], tags, [count(adapter.max_rank)], [bytes(adapter.size_bytes)], [count(adapter.active_requests)]];
+  if (adapter.from_source) tags.push(element("span", "tag", "source"));
+  const title = adapter.warnings.join("\n");
+  if (title) tags.push(Object.assign(element("span", "tag warning", "warning"), { title }));
+  const isUnfetched = adapter.from_source && !adapter.digest;
+  const [rank, size] = isUnfetched ? ["–", "–"] : [count(adapter.max_rank), bytes(adapter.size_bytes)];
+  const cells = [[id], tags, [rank], [size], [count(adapter.active_requests)]];
   cells.forEach((content, index) => update(row.cells[index + 1], ...content));
   return row;
 }
@@ -302,7 +314,9 @@ $("compare").onsubmit = async (event) => {
   comparison = new AbortController();
   $("send").textContent = "Stop";
   await refreshPicks([]).catch(() => {}); // If the server is down, each answer will say so.
-  const theirs = baseModels.filter((name) => !picked.size || [...picked.values()].some(({ model }) => model === name));
+  // With several base models, an adapter's own is unknown until it has been fetched.
+  const isNeeded = (name) => [...picked.values()].some(({ model }) => !model || model === name);
+  const theirs = baseModels.filter((name) => !picked.size || isNeeded(name));
   const bases = $("with-base").checked ? theirs.map((name) => [name, baseModels.length > 1 ? name : "Base model"]) : [];
   // An adapter is asked for by the name that heads its answer, so no other adapter can answer under that name.
   const models = [...bases, ...[...picked.values()].map(({ id }) => [id, id])];

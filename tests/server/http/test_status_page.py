@@ -1,12 +1,15 @@
 """The status page, in a browser."""
 
 import os
+import shutil
+import threading
 
 import pytest
 from selenium.common.exceptions import JavascriptException
 from selenium.webdriver import Keys
 
 from lora_cache import Sampling
+from lora_cache.adapter_sources.folder import FolderSource
 from lora_cache.units import format_bytes
 from tests.server.http.browser import open_browser
 from tests.support.serving import ENDLESS, fronts_of, serving, wait_until
@@ -146,6 +149,38 @@ def test_a_ticked_adapter_answers_under_its_present_name_or_drops_out(page, serv
     client.upload_adapter(adapter_folders[1], lora_task_id=0, name="renamed", replace=True)
     client.delete_adapter(1)
     assert [*page.compare()] == ["Base model", "renamed", "tenant-2"]
+
+
+def test_it_shows_a_source_and_its_faults_and_fetches_nothing(page, long_model, adapter_folders, tmp_path, monkeypatch):
+    def rows():
+        return page.each("#adapters tr", "[...each.cells].slice(1, 5).map(cell => cell.textContent)")
+
+    root, may_walk, walk = tmp_path / "source", threading.Event(), FolderSource.walk
+    for task_id in range(51):
+        shutil.copytree(adapter_folders[0], root / str(task_id))
+    (root / "1" / "adapter_config.json").write_text('{"peft_type": "IA3"}')
+    monkeypatch.setattr(FolderSource, "walk", lambda *arguments: may_walk.wait(30) and walk(*arguments))
+    with serving(long_model, adapter_source=root, adapter_source_refresh=0) as server:
+        page.browser.get(server.http_url)
+        page.wait_for("#state", "Waiting for the list of adapters")
+        may_walk.set()
+        page.wait_for("#state", "Live")
+        assert rows()[0] == ["0", "source", "–", "–"]  # noqa: RUF001
+
+        page.find("#next").click()  # The first three stay ticked, and one of them cannot be served.
+        wait_until(lambda: len(rows()) == 1)
+        assert not any(each.digest for each in server.engine.list_adapters())
+        assert [*page.compare()] == ["Base model", "0", "1", "2"]
+        assert "cannot be served" in page.each("article footer.error")[0]
+
+        size = format_bytes(server.engine.pin_adapter(50, "host").size_bytes)
+        wait_until(lambda: rows() == [["50", "host, pinnedsource", "8", size]])
+        root.rename(tmp_path / "unmounted")
+        server.engine.get_adapter(50)
+        page.wait_for("#adapters .warning", "warning")
+        assert "as it was last fetched" in page.each("#adapters .warning", "each.title")[0]
+        page.find("#previous").click()
+        page.wait_for("#listing-warnings", "This list may lack some adapters")
 
 
 def test_a_host_eviction_stays_in_sight(page, long_model, adapter_folders, client):
