@@ -26,13 +26,14 @@ def model_name_of(engine: "Engine", adapter: Adapter) -> str:
 async def find_task_id(engine: "Engine", id_or_name: str, *, latest: bool = False) -> int:
     """Returns the task id that the text stands for.
 
-    Unless `latest` is set, a name that another replica has just moved may still give its old id.
+    A request leaves `latest` off. Then a name that another replica has just moved may still give its old id.
     """
     task_id = parse_task_id(id_or_name)
     await answered(handle_of(engine).look_up(id_or_name if task_id is None else task_id))
     if task_id is None and (latest or (task_id := handle_of(engine).known_task_id(id_or_name)) is None):
         # This asks the engine's thread, which alone can say when and why a missing adapter left.
-        return await asyncio.to_thread(handle_of(engine).task_id_of, id_or_name[:_LONGER_THAN_ANY_NAME])
+        name = id_or_name[:_LONGER_THAN_ANY_NAME]
+        return await asyncio.to_thread(handle_of(engine).task_id_of, name, for_request=not latest)
     return check_integer("lora_task_id", task_id)  # A larger number could be the key of another tenant's adapter.
 
 

@@ -125,6 +125,8 @@ class Catalog:
         if before and before[0].origin and not version.origin:  # No store knows of this pin, so it is not passed on.
             self.pins.unpin(version.lora_task_id)
         self.pins.finish_replace(version)
+        if (lost := self.departures.lost_id((version.owner, name))) is not None and not self.names.version(lost):
+            self.forecast.forget(lost)  # A larger tier would have held the adapter once, and not under both ids.
         self.names.put(version, name, earlier)
         if version not in before[:1]:
             self.forecast.forget(version.lora_task_id)

@@ -15,6 +15,7 @@ OwnedName = tuple[str, str]  # an owner, and the name of one of its adapters
 
 
 class _Departure(NamedTuple):
+    lora_task_id: int
     at: float
     how: str
     why: str
@@ -43,7 +44,7 @@ class Departures:
         self.forget(lora_task_id, name)
         keys = self._oldest_first[owner := owner_of(lora_task_id)]
         for key in (lora_task_id, (owner, name)) if name else (lora_task_id,):
-            self._by_id_or_name[key], keys[key] = _Departure(now, how, why), None
+            self._by_id_or_name[key], keys[key] = _Departure(lora_task_id, now, how, why), None
             if len(keys) > REMEMBERED_DEPARTURES:
                 del self._by_id_or_name[keys.popitem(last=False)[0]]
 
@@ -52,10 +53,10 @@ class Departures:
             self._by_id_or_name.pop(key, None)
             self._oldest_first[owner].pop(key, None)
 
-    def was_lost(self, id_or_name: int | OwnedName) -> bool:
-        """Whether the adapter left without being deleted. Any thread may call this."""
+    def lost_id(self, id_or_name: int | OwnedName) -> int | None:
+        """Returns the id that the adapter had, if it left without being deleted. Any thread may call this."""
         gone = self._by_id_or_name.get(id_or_name)
-        return gone is not None and bool(gone.why)
+        return gone.lora_task_id if gone and gone.why else None
 
     def not_found(self, id_or_name: int | OwnedName, now: float) -> NotFoundError:
         subject = f"named {id_or_name[1]!r}" if isinstance(id_or_name, tuple) else f"with task id {id_or_name}"

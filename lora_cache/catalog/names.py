@@ -98,7 +98,7 @@ class Names:
             (isinstance(key, int) and self.uploaded(key) is not None)
             or key in self._ids_by_name
             or key in self._other_models
-            or self._departures.was_lost(key)
+            or self._departures.lost_id(key) is not None
         )
 
     def page(self, after: int | None, limit: int | None, owner: str | None = None) -> Iterator[AdapterSlot]:

@@ -315,14 +315,14 @@ class EngineHandle:
             return job.generation, prepared.description.digest
 
     def find_task_id(self, id_or_name: object, *, latest: bool = True, timeout: float | None = None) -> int:
-        """Returns the task id that an argument stands for. Unless `latest` is set, `known_task_id` is tried first."""
+        """Returns the task id that an argument stands for. A request turns `latest` off, so as to wait for no step."""
         adapter = check_adapter(id_or_name)
         if self.waits_for_sources:
             self.wait_for(self.look_up(adapter), timeout)
         if not isinstance(adapter, str):
             return adapter
         known = None if latest else self.known_task_id(adapter)
-        return self.task_id_of(adapter[: MAX_NAME_LENGTH + 1]) if known is None else known
+        return self.task_id_of(adapter[: MAX_NAME_LENGTH + 1], for_request=not latest) if known is None else known
 
     def look_up(self, id_or_name: int | str) -> Future[None] | None:
         """Has the adapter sources asked about a task id or a name, if that is due. Returns what to wait for."""
@@ -352,9 +352,18 @@ class EngineHandle:
         """Returns the number by which `held_task_ids` would list this party's adapter."""
         return self._admin.key(task_id)
 
-    def task_id_of(self, name: str) -> int:
-        """Returns the name's id as of now on every replica, or raises an error that says why there is none."""
-        return self._admin.id_of(name)
+    def task_id_of(self, name: str, *, for_request: bool = False) -> int:
+        """Returns the name's id as of now on every replica, or raises an error that says why there is none.
+
+        If it is asked `for_request`, an adapter that was evicted and lost counts as a miss.
+        """
+        try:
+            return self._admin.id_of(name)
+        except NotFoundError:
+            lost_ids = (self._catalog.departures.lost_id((owner, name)) for owner in (self.tenant, ""))
+            if for_request and (lost := [each for each in lost_ids if each is not None]):
+                self._loop.call_soon(lambda _: self._scheduler.count_miss(lost[0]))
+            raise
 
     def held_task_ids(self) -> tuple[set[int], set[int]]:
         """Returns the ids in the device tier, and then those together with the evictable ones in the host tier."""

@@ -12,9 +12,7 @@ def cache_advice(device: TierStats, host: TierStats) -> str:
     if sentences := [*filter(None, (_gain(device, "on the device"), _gain(host, "on the host")))]:
         return " ".join(sentences)
     has_lookups = any(each.hits + each.misses for each in (device.adapters, device.kv_blocks))
-    # Without a store, a request for a lost adapter by its name fails before it is counted as a miss.
-    may_hide_misses = host.adapters.evictions and not host.adapters.misses
-    return "More cache would not help the hit rates." if has_lookups and not may_hide_misses else ""
+    return "More cache would not help the hit rates." if has_lookups else ""
 
 
 def _gain(tier: TierStats, where: str) -> str:

@@ -380,8 +380,13 @@ class Scheduler:
         try:
             return self._catalog.usable_version(lora_task_id, now, digest)
         except NotFoundError:
-            count_adapter_lookup(self._pool, self._forecast, lora_task_id, None)
+            if not self._catalog.names.version(lora_task_id):  # No cache would have had a digest that is wrong.
+                self.count_miss(lora_task_id)
             raise
+
+    def count_miss(self, lora_task_id: int) -> None:
+        """Counts a request that is refused because its adapter is not here."""
+        count_adapter_lookup(self._pool, self._forecast, lora_task_id, None)
 
     def _check_prompt_fits(self, prompt_tokens: int, model: ScheduledModel, version: AdapterVersion | None) -> int:
         """Returns how many tokens the request can hold when it runs alone, or raises if its prompt does not fit."""

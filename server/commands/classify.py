@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from server.commands.generate import read_prompt
-from server.commands.options import AdapterDigest, AsJson, Connect, find_task_id, with_client
+from server.commands.options import AdapterDigest, AsJson, Connect, adapter_for_request, with_client
 
 
 @with_client
@@ -22,7 +22,7 @@ def classify(
     """Print a classifier's or a reward model's logit and probability for each label."""
     request = read_prompt(prompt, chat=chat)
     with connect() as client:
-        result = client.classify(request, lora_task_id=find_task_id(client, adapter), adapter_digest=digest)
+        result = client.classify(request, lora_task_id=adapter_for_request(client, adapter), adapter_digest=digest)
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
         return

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import Prompt, Sampling
-from server.commands.options import AdapterDigest, AsJson, BaseModel, Connect, find_task_id, with_client
+from server.commands.options import AdapterDigest, AsJson, BaseModel, Connect, adapter_for_request, with_client
 from server.terminal import printable
 
 
@@ -37,7 +37,7 @@ def generate(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or ()
     )
     with connect() as client:
-        lora_task_id = None if adapter is None else find_task_id(client, adapter)
+        lora_task_id = None if adapter is None else adapter_for_request(client, adapter)
         generation = client.submit(
             request, lora_task_id=lora_task_id, sampling=sampling, model=model, adapter_digest=digest
         )

@@ -153,6 +153,17 @@ with_settings = flags_of(
 )
 
 
+def adapter_for_request(client: "Client", id_or_name: str) -> int | str:
+    """Returns the task id, which servers of every release take, or else the name.
+
+    A server that is sent a name which it lacks says when and why the adapter left, and counts the miss.
+    """
+    try:
+        return find_task_id(client, id_or_name)
+    except NotFoundError:
+        return id_or_name
+
+
 def find_task_id(client: "Client", id_or_name: str) -> int:
     if (lora_task_id := parse_task_id(id_or_name)) is not None:
         return lora_task_id

@@ -16,4 +16,4 @@ def test_one_tenants_deletes_do_not_make_the_server_forget_anothers_loss(monkeyp
     record.record(adapter_key("acme", 7), "", now=0, how="evicted", why="an upload needed the room")
     for task_id in range(5):
         record.record(adapter_key("beta", task_id), "", now=0, how="deleted")
-    assert record.was_lost(adapter_key("acme", 7))
+    assert record.lost_id(adapter_key("acme", 7)) == adapter_key("acme", 7)

@@ -46,7 +46,8 @@ def test_a_name_takes_one_look_up(server, run, adapter_folders, monkeypatch):
         sent, encode = [], wire.encode_adapter
         patch.setattr(wire, "encode_adapter", lambda adapter: sent.append(adapter.name) or encode(adapter))
         assert run("generate", "Hi", "--id", "n3", "--max-tokens=1")[0] == 0
-        assert "no adapter is named 'n9'" in run("generate", "Hi", "--id", "n9")[2]
+        assert "no adapter named 'n9'" in run("generate", "Hi", "--id", "n9")[2]
+        assert run("generate", "Hi", "--id", "")[0] == 1
     assert sent == ["n3"]
     for each in (server.client, server.engine):
         assert [adapter.lora_task_id for adapter in each.list_adapters(name="n3", after=2)] == [3]
