@@ -62,6 +62,18 @@ def test_a_single_server_imports_no_ray(long_model):
     assert not loaded & {"ray", "aiohttp"}
 
 
+def test_a_plain_engine_needs_no_package_for_grammars_or_sources(tool_model):
+    """A machine that is set up for deep learning lacks them. None in `sys.modules` makes an import fail."""
+    loaded = loaded_packages(
+        "import sys; sys.modules.update(llguidance=None, cachetools=None)\n"
+        "from lora_cache import Engine, Sampling\n"
+        f"with Engine({str(tool_model)!r}, kernels='reference', device_cache='8MiB', host_cache='8MiB') as engine:\n"
+        "    for prompt in 'Hi', [{'role': 'user', 'content': 'Hi'}]:\n"
+        "        assert engine.generate(prompt, sampling=Sampling(max_tokens=2)).token_ids"
+    )
+    assert "torch" in loaded
+
+
 def test_help_imports_nothing_heavy():
     loaded = loaded_packages("from server.cli import main; assert main(['serve', '--help']) == 0")
     assert "typer" in loaded

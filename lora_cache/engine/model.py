@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lora_cache.adapters.files import AdapterFiles
 from lora_cache.adapters.layout import AdapterDescription, Layout
@@ -14,7 +15,6 @@ from lora_cache.adapters.text_files import STORED_SETTINGS
 from lora_cache.chat.formats import MARKERS
 from lora_cache.engine.outputs.classification import read_pad_token_id
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.grammars.compiler import GrammarCompiler
 from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
 from lora_cache.models.checkpoint import CONFIG, Checkpoint
@@ -26,6 +26,9 @@ from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.step.plan import ScheduledModel
 from lora_cache.store.fingerprint import model_fingerprint
 from lora_cache.validation import MAX_NAME_LENGTH, check_text, is_printable, parse_task_id
+
+if TYPE_CHECKING:
+    from lora_cache.grammars.compiler import GrammarCompiler
 
 _WIDEST_VALUE_BYTES = 8
 _LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000
@@ -43,7 +46,6 @@ class ServedModel(ScheduledModel):
         self.dtype = memory.dtype
         self._pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)
         self.tokenizer = Tokenizer(checkpoint.folder, chat_template)
-        self.grammars = GrammarCompiler(self.tokenizer, MARKERS)
         self._text_reader = TextReader(checkpoint, self.tokenizer)
         # A file can be larger than its adapter: its values may be wider, and PEFT may add copies of the embeddings.
         values = (plan.host_cache_bytes + 2 * memory.weight_bytes) * plan.tensor_parallel // self.dtype.itemsize
@@ -61,6 +63,12 @@ class ServedModel(ScheduledModel):
     def fingerprint(self) -> str:
         """The hash by which a store's records name this model."""
         return model_fingerprint(self.checkpoint)
+
+    @cached_property
+    def grammars(self) -> "GrammarCompiler":
+        from lora_cache.grammars.compiler import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, MARKERS)
 
     def identify(self) -> None:
         """Names the weights and their precision for the answers. It reads the files, so it follows their loading."""

@@ -4,14 +4,15 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from lora_cache.machine import usable_cores
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
 
 _MAX_THREADS = 8
 # Every request in a step waits for its masks. A schema's takes about 0.1 ms, and an ambiguous grammar's ever longer.
@@ -25,7 +26,7 @@ class Grammar(NamedTuple):
     """A grammar that is compiled for one vocabulary. Requests share it."""
 
     what: str  # names the request's parameters, for an error
-    start: LLMatcher  # it is only ever copied
+    start: "LLMatcher"  # it is only ever copied
     mask_words: int
     cost: int  # the milliseconds that compiling took, which stand for its memory
 
@@ -45,7 +46,7 @@ class Constraint:
         self._excess_seconds = 0.0
 
     @cached_property
-    def matcher(self) -> LLMatcher:
+    def matcher(self) -> "LLMatcher":
         """It is made at the first token, so that a request that waits holds no copy of the grammar."""
         return self.grammar.start.deep_copy()
 
@@ -95,7 +96,9 @@ class MaskMaker:
         self._was_slow = False
 
     @cached_property
-    def _threads(self) -> LLExecutor:
+    def _threads(self) -> "LLExecutor":
+        from llguidance import LLExecutor
+
         return LLExecutor(min(usable_cores(), _MAX_THREADS))
 
     def masks(self, requests: Iterable[tuple[int, Constraint, Sequence[int]]]) -> dict[int, NDArray[np.int32]]:
@@ -134,6 +137,8 @@ class MaskMaker:
 
     def _fill(self, constraints: list[Constraint]) -> NDArray[np.int32]:
         """Returns llguidance's mask for each. After a slow step it takes them one by one, to find the slow grammar."""
+        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+
         rows = np.zeros((len(constraints), constraints[0].grammar.mask_words), np.int32)
         matchers = [(constraint.matcher, index) for index, constraint in enumerate(constraints)]
         if not self._was_slow:

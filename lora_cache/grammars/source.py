@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from llguidance import regex_to_lark
-
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.messages import OutputFormat
 from lora_cache.validation import check_text
@@ -65,6 +63,8 @@ def literal(text: str) -> str:
 
 def pattern(regex: str) -> str:
     r"""Returns a regular expression as Lark. As in a JSON schema's patterns, \d and \w match only ASCII."""
+    from llguidance import regex_to_lark
+
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
 
 
