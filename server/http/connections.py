@@ -147,7 +147,7 @@ class Connection(H11Protocol):
         if not cycle.response_started:
             await error_reply(error, cycle.scope["path"])(dict(cycle.scope), self._receive_nothing, send)
         elif cycle.scope["state"].get("sends_events"):
-            await send({"type": "http.response.body", "body": error_ending(error, cycle.scope["path"]).encode()})
+            await send({"type": "http.response.body", "body": error_ending(error, dict(cycle.scope)).encode()})
         cycle.disconnected = True
 
     async def _receive_nothing(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Message, Send
+from starlette.types import Message, Scope, Send
 
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
 from server.caller import REQUEST_ID_HEADER
@@ -16,6 +16,7 @@ logger = logging.getLogger("lora_cache")
 # The JSON is ASCII only, because some clients split a stream of events at every Unicode line separator. An iterator
 # is written as an array.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=list).encode
+EVENT_END = b"\n\n"
 
 # For each gRPC status, this gives the HTTP status, and OpenAI's type and code.
 _KINDS = {
@@ -77,11 +78,18 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
-def error_ending(error: Exception, path: str) -> str:
-    """Returns the last events of a stream that an error has ended, in the shape of the API that has this path."""
-    body = _shaped(error, path)[1]
+def send_events(events: bytes, scope: Scope, send: Send) -> Awaitable[None]:
+    """Sends whole events of a stream, and counts them so that an error that follows can be numbered."""
+    scope["state"]["sent_events"] = scope["state"].get("sent_events", 0) + events.count(EVENT_END)
+    return send({"type": "http.response.body", "body": events, "more_body": True})
+
+
+def error_ending(error: Exception, scope: Scope) -> str:
+    """Returns the last events of a stream that an error has ended, in the shape of the request's API."""
+    body = _shaped(error, path := scope["path"])[1]
     if path == "/v1/responses":  # Its error event is flat, but OpenAI's client raises only for the member `error`.
-        return f"event: error\ndata: {to_json(body['error'] | body | {'type': 'error'})}\n\n"
+        own = {"type": "error", "sequence_number": scope["state"].get("sent_events", 0)}
+        return f"event: error\ndata: {to_json(body['error'] | body | own)}\n\n"
     return f"data: {to_json(body)}\n\n" + ("" if _is_kserve(path) else "data: [DONE]\n\n")
 
 

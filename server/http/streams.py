@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Receive, Scope, Send
 
-from server.http.replies import error_ending
+from server.http.replies import error_ending, send_events
 
 if TYPE_CHECKING:
     from lora_cache.engine.generation import Generation
@@ -55,10 +55,10 @@ class EventStream:
             async with contextlib.aclosing(self._events) as events:
                 first = await anext(events)
                 await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-                await send({"type": "http.response.body", "body": first.encode(), "more_body": True})
+                await send_events(first.encode(), scope, send)
                 try:
                     async for event in events:
-                        await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
+                        await send_events(event.encode(), scope, send)
                 except Exception as error:
-                    last = error_ending(error, scope["path"])
+                    last = error_ending(error, scope)
         await send({"type": "http.response.body", "body": last.encode()})

@@ -19,7 +19,7 @@ from server.caller import REQUEST_ID_HEADER, current_request_id
 from server.context import ServerContext
 from server.http.body import parse_body, read_body
 from server.http.metrics import CONTENT_TYPE
-from server.http.replies import BadRequestError, error_ending, error_reply, json_reply
+from server.http.replies import EVENT_END, BadRequestError, error_ending, error_reply, json_reply, send_events
 from server.ray.affinity import Addresses
 from server.ray.replicas import Replicas
 from server.ray.totals import from_each, labelled_metrics, total_usage
@@ -104,10 +104,10 @@ class HttpRelay:
                 last = b"" if is_stream else await reply.read()
                 await send(start)
                 try:
-                    while is_stream and (events := await reply.content.readany()):
-                        await send({"type": "http.response.body", "body": events, "more_body": True})
+                    if is_stream:
+                        await pass_events(reply.content.iter_any(), request.scope, send)
                 except (aiohttp.ClientError, OSError):
-                    last = error_ending(_lost(replica), request.scope["path"]).encode()
+                    last = error_ending(_lost(replica), request.scope).encode()
         await send({"type": "http.response.body", "body": last})
 
     async def _get_from_each(self, request: Request) -> dict[str, str]:
@@ -160,3 +160,15 @@ def _kept_alive_socket(found: tuple[Any, ...]) -> socket.socket:
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return connection
+
+
+async def pass_events(pieces: AsyncIterator[bytes], scope: Scope, send: Send) -> None:
+    """Passes on only whole events, so that an error can follow them if the replica is lost in the middle of one."""
+    held = bytearray()
+    async for piece in pieces:
+        searched = max(0, len(held) - 1)
+        held += piece
+        if (found := held.rfind(EVENT_END, searched)) >= 0:
+            end = found + len(EVENT_END)
+            await send_events(bytes(held[:end]), scope, send)
+            del held[:end]

@@ -76,7 +76,7 @@ class Answer:
             watcher = asyncio.create_task(self._cancel_at_disconnect(receive))
             if self._request.stream:
                 scope["state"]["sends_events"] = True
-                await self._stream(send)
+                await self._stream(scope, send)
             else:
                 await send_json(await self._whole(), send)
         finally:
@@ -153,7 +153,7 @@ class Answer:
         choices, members = zip(*await _all(map(finish, self._choices)), strict=True)
         return [f'{self._envelope},"choices":[', *choices, f'],"usage":{to_json(self._usage())}', *members, "}"]
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         try:
             await _all(self._stream_choice(choice, send) for choice in self._choices)
             wants_usage = self._request.stream_options.include_usage
@@ -163,7 +163,7 @@ class Answer:
             if not self._streaming:
                 raise
             self._cancel()
-            last = error_ending(error, "/v1")
+            last = error_ending(error, scope)
         await send({"type": "http.response.body", "body": last.encode()})
 
     async def _stream_choice(self, choice: Choice, send: Send) -> None:

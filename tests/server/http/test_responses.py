@@ -1,5 +1,6 @@
 """/v1/responses through OpenAI's and LangChain's own clients. The chat completions and transformers are the oracles."""
 
+import contextlib
 import json
 import shutil
 from typing import Literal
@@ -13,6 +14,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from transformers import AutoTokenizer
 
 from lora_cache import Completion, FinishReason, ToolCall
+from lora_cache.engine import handle_of
 from server.http.openai.responses.output import Output
 from server.http.openai.responses.request import ResponseRequest
 from tests.server.http.clients import openai_client, start_post, web_client
@@ -272,3 +274,20 @@ def test_a_stream_that_is_cut_off_ends_with_an_error(server, base):
         events = api.responses.create(model=base, input="Hi", stream=True, extra_body={"ignore_eos": True})
     with api, pytest.raises(openai.APIError, match="shut down"):
         list(events)
+
+
+@pytest.mark.parametrize("cause", ["cancelled", "shut down"])
+def test_an_error_event_has_the_next_sequence_number(server, base, cause):
+    with contextlib.ExitStack() as held:
+        with fronts_of(server.engine) as own:
+            body = {"model": base, "input": "Hi", "stream": True, "ignore_eos": True}
+            reply = held.enter_context(held.enter_context(web_client(own)).stream("POST", "/v1/responses", json=body))
+            if cause == "cancelled":
+                loop = handle_of(server.engine)._loop
+                for job in loop.call(lambda _: [*loop.jobs_of("")]):
+                    job.generation.cancel()
+                reply.read()
+        lines = reply.read().decode().splitlines()
+    events = [EVENT.validate_json(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+    assert events[-1].type == "error" and cause in events[-1].message
+    assert [event.sequence_number for event in events] == list(range(len(events)))
