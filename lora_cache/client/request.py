@@ -8,9 +8,16 @@ from typing import Any
 
 from lora_cache import wire
 from lora_cache.client.common import Target, too_old
-from lora_cache.messages import Completion, Prompt, Sampling, deadline_seconds
+from lora_cache.messages import Chat, Completion, Prompt, Sampling, deadline_seconds
 from lora_cache.v1 import lora_cache_pb2 as pb
 from lora_cache.validation import REQUEST_ID_HEADER, check_choices, check_request_id
+
+# The fields of `Sampling` and `Chat` that every release has taken. Only later ones send a `system_fingerprint`.
+_ALWAYS_TAKEN = {
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs", "logit_bias"),
+    "messages",
+}
 
 
 class Request:
@@ -36,14 +43,25 @@ class Request:
         metadata = (*target.metadata, (REQUEST_ID_HEADER, self.id))
         self.options: dict[str, Any] = {"timeout": deadline_seconds(timeout), "metadata": metadata}
         self._is_by_name, self._ended_answers = isinstance(adapter, str), 0
+        self._prompt, self._sampling = prompt, sampling
 
     def checked(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
-        """Checks each response as it comes, so that the base model's answer never passes for an adapter's."""
+        """Checks each response as it comes, so that an answer to less than was asked never passes for the right one."""
         if self._is_by_name and not response.adapter_digest:
             raise too_old("an adapter's name in place of its id")
+        if not response.system_fingerprint and (settings := self._later_settings()):
+            raise too_old(", ".join(settings))
         if response.finish_reason:
             self._ended_answers += 1
         return response
+
+    def _later_settings(self) -> list[str]:
+        """Names what the request sets that a server of the first release would pass over."""
+        chat = self._prompt if isinstance(self._prompt, Chat) else Chat(())
+        given = vars(self._sampling or Sampling()) | vars(chat) | {"add_generation_prompt": chat.opens_answer}
+        defaults = vars(Sampling()) | vars(Chat((), add_generation_prompt=True))
+        names = [name for name in given if name not in _ALWAYS_TAKEN and (given[name] or 0) != (defaults[name] or 0)]
+        return names + ["adapter_digest"] * bool(self.message.adapter_digest)
 
     def check_end(self) -> None:
         if self._ended_answers < self.message.n:

@@ -26,6 +26,7 @@ from lora_cache import (
     UnavailableError,
     wire,
 )
+from lora_cache.engine import handle_of
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server.grpc import intake
 from tests.server.http.clients import web_client
@@ -222,6 +223,21 @@ def test_what_an_earlier_release_would_pass_over_is_an_error(server, remote, ada
         with pytest.raises(InvalidArgumentError, match="earlier release"):
             call()
     assert len(remote.list_adapters()) == 2
+
+
+def test_settings_that_an_earlier_release_would_pass_over_are_an_error(server, remote, monkeypatch):
+    monkeypatch.setattr(handle_of(server.engine).models[0], "system_fingerprint", "")  # It sends none.
+    messages = [{"role": "user", "content": "Hi"}]
+    assert remote.generate(Chat(messages, tools=[]), sampling=Sampling(max_tokens=1, top_k=2, seed=1)).token_ids
+    for prompt, settings, names in (
+        ("Hi", {"output_format": OutputFormat(regex="a")}, "output_format"),
+        ("Hi", {"min_p": 0.5, "skip_special_tokens": False}, "min_p, skip_special_tokens"),
+        (Chat(messages, chat_template_kwargs={"brief": True}), {}, "chat_template_kwargs"),
+        (Chat(messages, add_generation_prompt=False), {}, "add_generation_prompt"),
+    ):
+        for call in (remote.generate, remote.stream):
+            with pytest.raises(InvalidArgumentError, match=f"earlier release, which does not take {names}$"):
+                list(call(prompt, sampling=Sampling(max_tokens=1, **settings)))
 
 
 def test_grpc_refuses_two_adapters_and_several_answers_in_one_message(server):
