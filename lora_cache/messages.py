@@ -32,6 +32,8 @@ class Chat:
             raise InvalidArgumentError("add_generation_prompt and continue_final_message cannot both be true")
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise InvalidArgumentError("chat_template_kwargs must map names to values")
+        if (parallel := self.parallel_tool_calls) not in (True, False):
+            raise InvalidArgumentError(f"parallel_tool_calls must be True or False, not {parallel!r:.80}")
 
     @property
     def opens_answer(self) -> bool:

@@ -18,6 +18,8 @@ from lora_cache.messages import Completion, FinishReason, ToolCall
 # It only finds where a value ends. The arguments are passed on as they were written, so no number is converted.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str)
 _ID_CHARACTERS = 9  # Mistral's templates refuse a history whose ids are anything but nine letters and digits.
+# What stands between the last call's arguments and any closer.
+_ENDINGS = {Layout.TAGGED: r"\s*}\s*", Layout.LIST: r"\s*}\s*]", Layout.NAMED: "", Layout.BARE: r"\s*}"}
 
 
 class ReplyReader:
@@ -52,8 +54,13 @@ class _Trimmer:
     """Drops the white space around a text that comes in pieces."""
 
     def __init__(self, *, trims_start: bool) -> None:
-        self._at_start = trims_start
+        self._at_start, self._is_empty = trims_start, True
         self.held = ""  # the white space at the end so far
+
+    def trim_start(self) -> None:
+        """Drops the white space at the start after all, unless the text has begun."""
+        if self._is_empty:
+            self._at_start, self.held = True, ""
 
     def push(self, new: str) -> str:
         if self._at_start:
@@ -62,6 +69,7 @@ class _Trimmer:
             self.held += new
             return ""
         released, self.held = self.held + kept, new[len(kept) :]
+        self._is_empty = False
         return released
 
 
@@ -101,7 +109,7 @@ class _CallReader:
         self._ends_of_pieces = re.compile(f"(?<={re.escape(form.closer[-1])})" if form.closer else "(?!)")
         self._unsettled = ""  # the text that is not yet known to be either content or a call
         self._known_string_end = 0  # a place in that text which is inside a string, so that none is searched twice
-        self._content = _Trimmer(trims_start=reply.output_format is None)
+        self._content = _Trimmer(trims_start=False)  # Text that no call touches is kept as it is.
         self.has_called = False
 
     def read(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCall]]:
@@ -142,10 +150,13 @@ class _CallReader:
                 return []
             call_id = "".join(random.SystemRandom().choices(string.ascii_letters + string.digits, k=_ID_CHARACTERS))
             calls.append(ToolCall(id=call_id, name=head[1], arguments=text[head.end() : end]))
-        ending = {Layout.TAGGED: "}" + self._form.closer, Layout.LIST: "}]", Layout.NAMED: "", Layout.BARE: "}"}
-        if not calls or "".join(text[end:].split()) != ending[self._form.layout]:
+        form = self._form
+        ending = re.compile(_ENDINGS[form.layout] + re.escape(form.closer)).match(text, end)
+        # A stop token that the request keeps may follow the calls. An opener there begins a call that was cut off.
+        if not calls or not ending or (form.opener and form.opener in text[ending.end() :]):
             return []
-        self._unsettled, self.has_called = "", True
+        self._unsettled, self.has_called = text[ending.end() :], True
+        self._content.trim_start()
         return calls
 
 

@@ -28,8 +28,6 @@ def check_tools(chat: Chat) -> Toolset | None:
         raise InvalidArgumentError(f"tools must be a list, not {tools!r:.80}")
     if len(tools) > MAX_TOOLS:
         raise InvalidArgumentError(f"there are {len(tools):,} tools; the limit is {MAX_TOOLS}")
-    if chat.parallel_tool_calls not in (True, False):
-        raise InvalidArgumentError(f"parallel_tool_calls must be True or False, not {chat.parallel_tool_calls!r:.80}")
     if chat.tool_choice == "none" or (chat.tool_choice == "auto" and not tools):
         return None
     functions: dict[str, Mapping[str, Any]] = {}

@@ -86,7 +86,8 @@ def test_what_a_template_writes_is_allowed_and_read_back(answering, family, choi
     assert chat.allows(text)
     assert chat.read(text) == ("", "", calls, "tool_calls")
     assert chat.allows("It may. ") == (choice == "auto")
-    assert chat.read("It may. ") == ("", "It may. ", [], "stop")
+    assert chat.read(" It may. ") == ("", " It may. ", [], "stop")  # A continued message needs its first space.
+    assert chat.read(text + "</s>") == ("", "</s>", calls, "tool_calls")  # as with include_stop_str_in_output
     for wrong in (("weather", {"city": "Rome", "days": 3}), ("weather", {"city": "Oslo"}), ("unknown", {})):
         assert not chat.allows(chat.written([wrong]))
 
@@ -97,6 +98,14 @@ def test_a_call_that_is_cut_off_anywhere_is_text(answering, family):
     text = chat.written(CALLS[:1])
     for end in range(0, len(text), 3):
         assert chat.read(text[:end], FinishReason.LENGTH) == ("", text[:end], [], "length")
+
+
+@pytest.mark.parametrize("family", ["ministral3", "granite3"])
+def test_where_calls_come_at_the_end_one_that_is_cut_off_turns_all_into_text(answering, family):
+    chat = answering(TEMPLATES[family], tools=TOOLS)
+    text = chat.written(OSLO * 2)
+    for cut in (text[: text.rindex("weather")], text[:-3]):
+        assert chat.read(cut, FinishReason.LENGTH) == ("", cut, [], "length")
 
 
 @pytest.mark.parametrize("family", sorted(TEMPLATES.keys() - {"llama3"}))
@@ -115,6 +124,7 @@ def test_text_around_calls_is_content(answering):
     chat, text = answering(TEMPLATES["qwen2.5"], tools=TOOLS), f"I will look.\n{TAGGED}\nAnd again.\n{TAGGED}\n"
     assert chat.allows(text)
     assert chat.read(text) == ("", "I will look.\n\nAnd again.", OSLO * 2, "tool_calls")
+    assert chat.read(f"\n{TAGGED}\nDone.\n") == ("", "Done.", OSLO, "tool_calls")
     assert chat.read(TAGGED + TAGGED[:30], FinishReason.LENGTH) == ("", TAGGED[:30], OSLO, "length")
 
 

@@ -220,3 +220,17 @@ def test_a_server_may_leave_the_prompt_out_of_tensorrt_llms_answers(server):
     with fronts_of(server.engine, exclude_input_in_output=True) as own, connect(own) as triton:
         echoed = text_of(triton.infer("ensemble", text_inputs(exclude_input_in_output=False)))
         assert echoed == PROMPT + text_of(triton.infer("ensemble", text_inputs()))
+
+
+def test_the_flags_of_the_fronts_reach_them(monkeypatch):
+    def note_and_stop(*_, context, **__):
+        seen.append(context.options._asdict())
+        raise InvalidArgumentError("nothing is served")
+
+    seen = []
+    monkeypatch.setattr("server.fronts.Fronts", note_and_stop)
+    for flags in ([], ["--http-keep-alive", "620", "--public-metrics"], ["--exclude-input-in-output"]):
+        assert main(["serve", "unused", *flags]) == 1
+    usual = {"http_keep_alive": 75, "public_metrics": False, "exclude_input_in_output": False}
+    changes = ({}, {"http_keep_alive": 620, "public_metrics": True}, {"exclude_input_in_output": True})
+    assert seen == [usual | each for each in changes]

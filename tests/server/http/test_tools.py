@@ -155,6 +155,8 @@ def test_python_grpc_and_http_give_the_same_call(served):
         assert front.generate(Chat(history, **NO_THINKING), sampling=last).text == "Yes."
         with pytest.raises(InvalidArgumentError, match=r"tools must be a list|tools\[0\] must be an object"):
             front.generate(Chat(QUESTION, tools="weather"))
+        with pytest.raises(InvalidArgumentError, match="parallel_tool_calls must be True or False, not None"):
+            front.generate(Chat(QUESTION, tools=TOOLS, parallel_tool_calls=None))
 
 
 def test_completions_take_every_kind_of_format(served):
