@@ -211,4 +211,5 @@ def rounded_inputs(x: Tensor) -> Tensor:
     """
     groups = x.unflatten(1, (-1, GROUP_UNIT))
     peaks = groups.abs().amax(2, keepdim=True).clamp_min(1e-30)
-    return ((groups * (torch.tensor(127.0) / peaks)).round() * (peaks / 127)).flatten(1)
+    rounded: Tensor = (groups * (torch.tensor(127.0) / peaks)).round() * (peaks / 127)
+    return rounded.flatten(1)

@@ -110,6 +110,7 @@ class _Writer:
         self._builder, self._arithmetic, self._packing = builder, arithmetic, arithmetic.packing
 
         def field(name: str) -> Any:
+            assert records.PACKED.fields is not None
             return builder.load(self._pointer(builder.add(record, I64(records.PACKED.fields[name][1])), I64))
 
         scale_type = ir.HalfType() if self._packing.scale_dtype == "float16" else F32

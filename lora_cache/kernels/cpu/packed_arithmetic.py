@@ -143,7 +143,7 @@ class Integers(Arithmetic):
         # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
         shifted = builder.bitcast(builder.fadd(scaled, x.type([1.5 * 2**23] * size)), words)
         codes = builder.sub(shifted, words([_bits_of(1.5 * 2**23)] * size))
-        order = np.arange(size)
+        order: Any = np.arange(size)
         if self.step_vectors > self.code_words:  # A word unpacks to its even inputs, and then to its odd ones.
             order = order.reshape(self.code_words, -1, 2).swapaxes(1, 2)
 

@@ -56,7 +56,7 @@ def _look_up_planes(builder: Any, table: Any, word: Any, nibble: int) -> Any:
     word = builder.bitcast(builder.shuffle_vector(word, word, transposed), WORDS)
     indices = builder.lshr(word, constant(WORDS, 4 * half))
     planes = [look_up_bytes(builder, plane, indices) for plane in table.view(np.int8).reshape(16, 4).T]
-    low, high = (interleaved(*pair, BYTES, byte // 2) for pair in (planes[:2], planes[2:]))
+    low, high = (interleaved(a, b, BYTES, byte // 2) for a, b in (planes[:2], planes[2:]))
     return builder.bitcast(interleaved(low, high, SHORTS, byte % 2), VECTOR)
 
 
