@@ -191,7 +191,7 @@ def plan_memory(
         host_cache_bytes=parse("--host-cache", host_cache, ram_bytes),
         watermark_bytes=parse("--watermark", settings.watermark, lambda: device_cache_bytes),
         sized_by_device_memory=budget.device_memory is not None,
-        warnings=tuple(_label(name, len(specs)) + text for name, spec in specs.items() for text in spec.warnings),
+        warnings=tuple(_label(each.name, len(specs)) + text for each in models for text in each.spec.warnings),
     )
     _check_device_tier(plan)
     if settings.max_model_len is None:

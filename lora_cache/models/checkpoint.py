@@ -106,12 +106,6 @@ class WeightReader:
         return stored.codes().packed(module.packing, rows, inputs)
 
     def _find(self, name: str) -> StoredTensor:
-        signs = [sign for key in _SIGNS_OF_QUANTISATION if (sign := name.removesuffix("weight") + key) in self.tensors]
-        if signs and not isinstance(self.tensors.get(name), QuantisedTensor):
-            raise InvalidArgumentError(
-                f"{self.model} has the quantised weights {signs[0]}, which quantization_config in its config.json "
-                "does not describe: copy that field from the model as it was published"
-            )
         if name not in self.tensors:
             raise InvalidArgumentError(f"the weights of {self.model} lack {name}, which its config.json implies")
         return self.tensors[name]
@@ -166,6 +160,7 @@ class Checkpoint:
                 tensors = {name if name == head else f"{trunk}.{name}": each for name, each in tensors.items()}
             if self._saved_format:
                 tensors = tensors | dict(quantised_tensors(self.spec, self._saved_format, tensors))
+            self._refuse_undescribed(tensors)
             if self.spec.tied_head and (shared := tensors.get(embedding) or tensors.get(head)):
                 tensors = {embedding: shared, head: shared} | tensors
             yield tensors
@@ -174,6 +169,17 @@ class Checkpoint:
         """Takes the result of `tensors`, and gives each matrix the values that --quantize rounds it to."""
         rounding = rounding_for(self.quantize, threads)
         return tensors | dict(quantised_tensors(self.spec, rounding, tensors)) if rounding else tensors
+
+    def _refuse_undescribed(self, tensors: dict[str, StoredTensor]) -> None:
+        """Refuses a quantised matrix that no format has read. Without its scales, FP8 would pass for plain floats."""
+        for module in self.spec.targets:
+            signs = [sign for key in _SIGNS_OF_QUANTISATION if (sign := f"{module.path}.{key}") in tensors]
+            if signs and not isinstance(tensors.get(f"{module.path}.weight"), QuantisedTensor):
+                raise InvalidArgumentError(
+                    f"{self.name} has the quantised weights {signs[0]}, which quantization_config in its config.json "
+                    "does not describe: copy that field from the model as it was published, or serve the model that "
+                    "it was made from"
+                )
 
     def _check_tie(self, tensors: dict[str, StoredTensor]) -> None:
         embedding, head = (tensors.get(f"{module.path}.weight") for module in (self.spec.embedding, self.spec.head))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.spec import Cut, LayerSpec, ModelSpec, Module, Shard, Stack
+from lora_cache.models.spec import GROUP_UNIT, Cut, LayerSpec, ModelSpec, Module, Shard, Stack, held_as_floats
 
 
 def shard_spec(spec: ModelSpec, devices: int, rank: int = 0) -> ModelSpec:
@@ -64,14 +64,19 @@ def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
             mlp_down=split_inputs(layer.mlp_down, share(width)),
         )
 
+    layers = tuple(map(shard_layer, spec.layers))
+    parts = (each for layer in layers for each in layer.modules)
+    unpacked = [each.path for each in parts if each.cut and each.cut.whole.packing and not each.packing]
+    reason = f"each device's share of their inputs is not a multiple of {GROUP_UNIT}"
     return replace(
         spec,
+        warnings=spec.warnings + held_as_floats(unpacked, reason),
         shard=shard,
         query_heads=len(share(spec.query_heads)),
         kv_heads=len(share(spec.kv_heads)),
         # Only one device's embedding counts for each token, so every device keeps the biases.
         embedding=cut(spec.embedding, shard.tokens, (range(spec.hidden_size),), adds_biases=True),
-        layers=tuple(map(shard_layer, spec.layers)),
+        layers=layers,
         head=split_outputs(spec.head, shard.tokens),
     )
 

@@ -1,7 +1,7 @@
 """A model's shapes and names as plain data, all derived from config.json."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -47,6 +47,13 @@ class Packing:
             return replace(self, columns=min(padded, self.columns), group_size=GROUP_UNIT)
         group_size = math.gcd(self.group_size, count)
         return None if group_size % GROUP_UNIT else replace(self, columns=count, group_size=group_size)
+
+
+def held_as_floats(paths: Sequence[str], reason: str) -> tuple[str, ...]:
+    """Returns a warning if there are any quantised matrices that cannot stay packed."""
+    if not paths:
+        return ()
+    return (f"Quantised matrices are held as plain floats ({len(paths):,}, such as {paths[0]}), because {reason}.",)
 
 
 @dataclass(frozen=True)

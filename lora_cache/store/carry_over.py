@@ -10,11 +10,13 @@ import torch
 
 from lora_cache.adapters.prepare import prepare_adapter
 from lora_cache.adapters.shards import values_by_devices
+from lora_cache.adapters.text import with_text
 from lora_cache.adapters.weights import floats
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.formats.base import QuantisedTensor, stored
 from lora_cache.models.tensor_file import StoredTensor
+from lora_cache.models.text_settings import TextSettings
 from lora_cache.store.fingerprint import model_fingerprint
 from lora_cache.store.record import Record
 from lora_cache.store.store import MARKER, Store, file_stem
@@ -45,20 +47,22 @@ def carry_over_adapters(adapter_store: Pathlike, old_model: Pathlike, new_model:
         dtype = new.spec.checkpoint_dtype
         try:
             with prepare_adapter(store.files(version), new, getattr(torch, dtype)) as prepared:
-                found = prepared.description
+                found = with_text(prepared.description, TextSettings.from_json(version.text) if version.text else None)
         except (LoraCacheError, OSError) as error:
             raise InvalidArgumentError(
                 f"nothing was carried over, because adapter {file_stem(version.key)} cannot be served on {new.name}: "
                 f"{error}. Delete it, and run this again"
             ) from None
         values = values_by_devices(new.spec, found.layout)
+        # DoRA's gains and saved modules are worked out against the model. Other adapters' digests do not depend on it.
+        keeps_digests = not (found.layout.has_gains or found.saved_modules) and values[1] == version.values
         return replace(
             version,
             model=new.name,
             model_fingerprint=new_fingerprint,
             values=values[1],
             device_values={str(devices): count for devices, count in values.items()},
-            digests={dtype: found.digest},
+            digests=(version.digests if keeps_digests else {}) | {dtype: found.digest},
             has_dora=found.layout.has_gains,
         )
 

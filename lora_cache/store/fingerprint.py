@@ -7,7 +7,7 @@ import struct
 import torch
 
 from lora_cache.models.checkpoint import Checkpoint
-from lora_cache.models.formats.base import QuantisedTensor
+from lora_cache.models.formats.base import QuantisedTensor, stored
 
 _SAMPLED_VALUES = 256
 
@@ -20,7 +20,7 @@ def model_fingerprint(checkpoint: Checkpoint) -> str:
     fingerprint = hashlib.sha256()
     with checkpoint.tensors() as tensors:
         for module in checkpoint.spec.targets:
-            matrix = tensors[f"{module.path}.weight"]
+            matrix = stored(tensors, f"{module.path}.weight")
             saved = matrix.source if isinstance(matrix, QuantisedTensor) else matrix
             values = math.prod(saved.shape)
             count = min(values, _SAMPLED_VALUES)

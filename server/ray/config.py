@@ -131,7 +131,7 @@ def _normalised(name: str, value: object) -> object:
         return int(value)
     if name in _SIZES and isinstance(value, float):
         return str(value)
-    if name in ("device", "dtype", "kv_dtype", "kernels") and isinstance(value, str):
+    if name in ("device", "dtype", "quantize", "activations", "kv_dtype", "kernels") and isinstance(value, str):
         return value.strip().lower().removeprefix("torch.")
     return "off" if name == "http_port" and value is False else value
 

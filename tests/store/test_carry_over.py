@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lora_cache import InvalidArgumentError, Tier, carry_over_adapters
+from lora_cache import Engine, InvalidArgumentError, Tier, carry_over_adapters
 from server.cli import main
 from tests.engine.test_activation import generate_as_peft
 from tests.models.formats.test_rounding import rounded_copy
@@ -70,6 +70,20 @@ def test_a_published_copy_gets_them_by_one_command(original, store, capsys, capl
         generate_as_peft(engine, model, adapters[0], 1, PROMPT, tokens=2)
 
 
+@pytest.mark.parametrize(("dtype", "use_dora"), [("float32", True), ("bfloat16", False)])
+def test_the_listed_digest_is_that_of_an_upload_to_the_copy(original, tmp_path, dtype, use_dora):
+    model, (copy, _), *_ = original
+    adapter, store = make_adapter(tmp_path / "adapter", model, use_dora=use_dora), tmp_path / "store"
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    settings = {"device": "cpu", "kernels": "reference", "device_cache": "16MiB", "host_cache": "16MiB"}
+    settings |= {"adapter_store": store, "dtype": dtype}
+    with Engine(model, **settings) as engine:
+        engine.upload_adapter(adapter, lora_task_id=1)
+    carry_over_adapters(store, model, copy)
+    with Engine(copy, **settings) as engine:
+        assert engine.get_adapter(1).digest == engine.upload_adapter(adapter, lora_task_id=2).digest
+
+
 def test_a_copy_with_rescaled_channels_is_warned_of(original, store, tmp_path):
     copy = shutil.copytree(original[1].folder, tmp_path / "copy")
     edit_tensors(copy, lambda tensors: tensors["model.layers.1.input_layernorm.weight"][:8].div_(2))
@@ -80,7 +94,12 @@ def test_a_copy_with_rescaled_channels_is_warned_of(original, store, tmp_path):
 def test_a_refusal_moves_nothing(original, store, tmp_path):
     model, (copy, _), *_ = original
     before = records(store)
+    undescribed, incomplete = (shutil.copytree(copy, tmp_path / name) for name in ("undescribed", "incomplete"))
+    shutil.copy(model / "config.json", undescribed)
+    edit_tensors(incomplete, lambda tensors: tensors.pop("lm_head.weight"))
     refused = {
+        "does not describe": (store, model, undescribed),
+        "lack lm_head.weight": (store, model, incomplete),
         "embeddings differ": (store, model, make_model(tmp_path / "other", seed=1)),
         "shapes differ": (store, model, make_model(tmp_path / "deeper", num_hidden_layers=3)),
         "the same weights": (store, model, model),

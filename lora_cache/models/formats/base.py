@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.families import saved_names
 from lora_cache.models.formats.packed import PackedMatrix, code_values
-from lora_cache.models.spec import LayerSpec, ModelSpec, Module, Packing, Stack
+from lora_cache.models.spec import GROUP_UNIT, LayerSpec, ModelSpec, Module, Packing, Stack, held_as_floats
 from lora_cache.models.tensor_file import ComputedTensor, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -134,11 +134,14 @@ class WeightFormat(ABC):
 
 def with_format(spec: ModelSpec, weight_format: WeightFormat) -> ModelSpec:
     """Gives the spec's modules their packings. A stack whose modules are not quantised alike is held as floats."""
+    unpacked: list[str] = []
 
     def packed(*stack: Module) -> Stack:
         matrices = [matrix_of(spec, module) for module in stack]
         packing, *others = set(map(weight_format.packing, matrices))
         packing = None if others or packing is None else packing.of_inputs(matrices[0].columns)
+        if packing is None:
+            unpacked.extend(matrix.path for matrix in matrices if weight_format.packing(matrix))
         return tuple(replace(module, packing=packing) for module in stack)
 
     def layer(old: LayerSpec) -> LayerSpec:
@@ -148,7 +151,9 @@ def with_format(spec: ModelSpec, weight_format: WeightFormat) -> ModelSpec:
     (embedding,) = packed(spec.embedding)
     (head,) = (replace(spec.head, packing=embedding.packing),) if spec.tied_head else packed(spec.head)
     layers = tuple(map(layer, spec.layers))
-    spec = replace(spec, weight_format=weight_format.name, warnings=spec.warnings + weight_format.warnings)
+    reason = f"their groups are not multiples of {GROUP_UNIT}, or q, k and v or gate and up are not quantised alike"
+    warnings = spec.warnings + weight_format.warnings + held_as_floats(unpacked, reason)
+    spec = replace(spec, weight_format=weight_format.name, warnings=warnings)
     return replace(spec, embedding=embedding, head=head, layers=layers)
 
 

@@ -1,5 +1,7 @@
 """GPTQ and AWQ, which both pack a transposed matrix into 32-bit words, with a zero point for each group."""
 
+import re
+
 import numpy as np
 
 from lora_cache.errors import InvalidArgumentError
@@ -98,9 +100,13 @@ class Awq(_Transposed):
             raise published.unsupported(config, "backend", "autoawq")
         self._group_size = published.group_size(config, 128)
         self._skipped = published.ModuleList(config, "modules_to_not_convert")
+        self._skipped_parts = tuple(filter(None, published.strings(config, "modules_to_not_convert")))
 
     def packing(self, matrix: Matrix) -> Packing | None:
-        return self._packing(matrix) if matrix.role == "layer" and matrix not in self._skipped else None
+        # AutoAWQ also skips a module if an entry is anywhere in its name within the layer, as "down" is.
+        name = re.split(r"\.\d+\.", matrix.path)[-1]
+        is_skipped = matrix in self._skipped or any(part in name for part in self._skipped_parts)
+        return self._packing(matrix) if matrix.role == "layer" and not is_skipped else None
 
     def _packing(self, matrix: Matrix) -> Packing:
         return Packing(bits=4, columns=matrix.columns, group_size=self._group_size or matrix.columns, has_zeros=True)

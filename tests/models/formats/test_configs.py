@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_cache import Engine, InvalidArgumentError
+from lora_cache.memory_plan import plan_memory
 from lora_cache.models.formats import read_config
+from lora_cache.settings import Settings
 from tests.support.json_values import JSON_VALUES
 from tests.support.tiny import make_tokenizer
 
@@ -94,6 +96,27 @@ def plain_layers(config, **model):
 )
 def test_a_list_of_unquantised_modules_tells_layer_1_from_layer_11(config):
     assert plain_layers(config) == [1]
+
+
+def test_awq_skips_a_module_by_any_part_of_its_name_within_the_layer():
+    assert plain_layers(AWQ | {"modules_to_not_convert": ["down"]}) == list(range(12))
+    assert plain_layers(AWQ | {"modules_to_not_convert": ["model.layers.1"]}) == [1]
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "warned"),
+    [
+        (GPTQ, 2, None),
+        (GPTQ | {"dynamic": {"-:.*mlp": {}}}, 1, None),
+        (GPTQ | {"group_size": 16}, 1, "(7, such as model.layers.0."),
+        (GPTQ | {"dynamic": {"+:.*v_proj": {"bits": 8}}}, 1, "(3, such as model.layers.0.self_attn.q_proj)"),
+        (GPTQ, 16, "(1, such as model.layers.0.mlp.down_proj), because each device's share"),
+    ],
+)
+def test_quantised_matrices_that_cannot_stay_packed_are_warned_of(config, devices, warned):
+    spec, _ = read_config({"model_type": "llama", "num_hidden_layers": 1, "quantization_config": config})
+    warnings = plan_memory({"": spec}, Settings(device="cpu", tensor_parallel=devices)).warnings
+    assert [warned in each for each in warnings] == ([True] if warned else [])
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model", "model.language_model"])

@@ -8,19 +8,24 @@ import pytest
 import torch
 
 from lora_cache import InvalidArgumentError
+from lora_cache.executor.decoder import Decoder
+from lora_cache.kernels.cpu.backend import CpuKernels
+from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS
+from lora_cache.memory_plan import plan_memory
 from lora_cache.models.checkpoint import Checkpoint
+from lora_cache.settings import Settings
 from server.cli import main
 from tests.models.formats.cases import CASES, Q_PROJ
 from tests.support.parity import assert_equal_to_peft, small_engine
 from tests.support.quantised import WEIGHTS, edit_quantization_config, edit_tensors
-from tests.support.tiny import make_adapter
+from tests.support.tiny import make_adapter, make_model
 
 ROUND_ACTIVATIONS = {"bnb-int8", "w8a8", "fp8-scales", "fp8"}
 
 
-def held_bytes(engine):
-    """Adds up the tensors that the reference back end's decoder really holds."""
-    sizes, unseen = {}, list(vars(engine._loop._executor.kernels[0]._forward.__self__).values())
+def held_bytes(decoder):
+    """Adds up the tensors that a decoder really holds."""
+    sizes, unseen = {}, list(vars(decoder).values())
     while unseen:
         if isinstance(each := unseen.pop(), torch.Tensor):
             sizes[each.data_ptr()] = each.nbytes
@@ -38,11 +43,22 @@ def test_a_checkpoint_equals_peft_and_its_plan(tmp_path, checkpoint_of, capsys, 
     plan, adapter = json.loads(capsys.readouterr().out), make_adapter(tmp_path / "dora", dequantised, use_dora=True)
     with small_engine(folder) as engine:
         assert_equal_to_peft(engine, dequantised, [adapter], tokens=3)
-        assert plan["weight_bytes"] == engine.stats().models[0].weight_bytes == held_bytes(engine)
+        decoder = engine._loop._executor.kernels[0]._forward.__self__
+        assert plan["weight_bytes"] == engine.stats().models[0].weight_bytes == held_bytes(decoder)
     packed = sum(bool(each.packing) for each in Checkpoint(folder).spec.targets)
     assert (plan["weight_format"], packed) == CASES[case][3:]
     assert any("rounds the activations" in each for each in plan["warnings"]) == (case in ROUND_ACTIVATIONS)
     assert any("rescales" in each for each in plan["warnings"]) == (case == "awq")
+
+
+@pytest.mark.parametrize(("quantize", "vocab_size"), [("int4", 320), ("int8", 321)])
+def test_the_cpu_kernels_hold_the_planned_bytes_in_whole_panels(tmp_path, quantize, vocab_size):
+    checkpoint = Checkpoint(make_model(tmp_path, vocab_size=vocab_size, tie_word_embeddings=True), quantize)
+    (model,) = plan_memory({"": checkpoint.spec}, Settings(device="cpu", quantize=quantize)).models
+    with checkpoint.reader(model.dtype, model.spec) as read:
+        decoder = Decoder(CpuKernels(model.spec, model.dtype, model.limits, torch.empty(0)), read, read.packed)
+    padding_bytes = -vocab_size % PANEL_COLUMNS * model.spec.embedding.packing.row_bytes
+    assert held_bytes(decoder) == model.weight_bytes + padding_bytes
 
 
 def matrices(folder):
@@ -128,8 +144,10 @@ def test_weights_that_contradict_their_config(tmp_path, checkpoint_of, case, con
         small_engine(folder)
 
 
-def test_fp8_without_its_config_is_not_served_unscaled(tmp_path, checkpoint_of):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_fp8_without_its_config_is_not_served_unscaled(tmp_path, checkpoint_of, quantize):
+    """NVIDIA's Model Optimizer has published FP8 in this way, with its settings in a file of their own."""
     model, (folder, _) = checkpoint_of("fp8")
     shutil.copy(folder / WEIGHTS, shutil.copytree(model, tmp_path / "model"))
     with pytest.raises(InvalidArgumentError, match=r"weight_scale_inv, which quantization_config .* does not describe"):
-        small_engine(tmp_path / "model")
+        small_engine(tmp_path / "model", quantize=quantize)
