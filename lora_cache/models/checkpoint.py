@@ -21,6 +21,7 @@ from lora_cache.models.families import name_in_spec
 from lora_cache.models.formats import read_config, rounding_for, with_rounding
 from lora_cache.models.formats.base import QuantisedTensor, quantised_tensors
 from lora_cache.models.formats.packed import PackedMatrix
+from lora_cache.models.formats.scale_file import ScaleFile
 from lora_cache.models.json_file import Fields, quoted, read_object
 from lora_cache.models.spec import Cut, ModelSpec, Module
 from lora_cache.models.tensor_file import DTYPES, StoredTensor, bits, cast, open_tensors, scratch
@@ -121,6 +122,7 @@ class Checkpoint:
         config = read_object(self.folder / CONFIG)
         rounding = rounding_for(quantize)
         self.quantize = rounding.name if rounding else None
+        self._scale_file = ScaleFile()
         spec, self._saved_format = read_config(config)
         self.spec = with_rounding(spec, rounding, self.name)
         generation = self.folder / GENERATION_CONFIG
@@ -140,7 +142,7 @@ class Checkpoint:
             if spec.shard is None or spec.shard.rank == 0:
                 self._check_tie(tensors)
             task = bar.add_task("", total=spec.weight_values)
-            served = self.as_served(tensors, threads=max(1, usable_cores() // spec.devices))
+            served = self.as_served(tensors, threads=max(1, usable_cores() // spec.devices), keep_scales=False)
             yield WeightReader(self.name, spec, dtype, served, partial(bar.advance, task))
 
     @contextmanager
@@ -165,9 +167,11 @@ class Checkpoint:
                 tensors = {embedding: shared, head: shared} | tensors
             yield tensors
 
-    def as_served(self, tensors: dict[str, StoredTensor], threads: int = 1) -> dict[str, StoredTensor]:
+    def as_served(
+        self, tensors: dict[str, StoredTensor], threads: int = 1, *, keep_scales: bool = True
+    ) -> dict[str, StoredTensor]:
         """Takes the result of `tensors`, and gives each matrix the values that --quantize rounds it to."""
-        rounding = rounding_for(self.quantize, threads)
+        rounding = rounding_for(self.quantize, threads, self._scale_file if keep_scales else None)
         return tensors | dict(quantised_tensors(self.spec, rounding, tensors)) if rounding else tensors
 
     def _refuse_undescribed(self, tensors: dict[str, StoredTensor]) -> None:

@@ -13,10 +13,11 @@ from lora_cache.models.formats.fp8 import Fp8
 from lora_cache.models.formats.gptq import Awq, Gptq
 from lora_cache.models.formats.published import choice, refuse_set
 from lora_cache.models.formats.rounding import Int4, Int8, Nf4
+from lora_cache.models.formats.scale_file import ScaleFile
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.spec import ModelSpec
 
-ROUNDINGS: dict[str, Callable[[int], WeightFormat]] = {each.name: each for each in (Int8, Int4, Nf4)}
+ROUNDINGS: dict[str, Callable[[int, ScaleFile | None], WeightFormat]] = {each.name: each for each in (Int8, Int4, Nf4)}
 # The keys are the values of `quant_method`.
 PUBLISHED: dict[str, Callable[[Fields], WeightFormat]] = {
     "bitsandbytes": bitsandbytes.from_config,
@@ -41,13 +42,13 @@ def read_config(values: dict[str, Any]) -> tuple[ModelSpec, WeightFormat | None]
     return with_format(spec, weight_format), weight_format
 
 
-def rounding_for(quantize: str | None, threads: int = 1) -> WeightFormat | None:
+def rounding_for(quantize: str | None, threads: int = 1, scale_file: ScaleFile | None = None) -> WeightFormat | None:
     """Returns the format that the value of --quantize names."""
     if quantize is None:
         return None
     if (name := str(quantize).strip().lower()) not in ROUNDINGS:
         raise InvalidArgumentError(f"--quantize must be one of {', '.join(ROUNDINGS)}, not {quoted(quantize)}.")
-    return ROUNDINGS[name](threads)
+    return ROUNDINGS[name](threads, scale_file)
 
 
 def with_rounding(spec: ModelSpec, rounding: WeightFormat | None, model: str) -> ModelSpec:

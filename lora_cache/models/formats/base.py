@@ -57,7 +57,7 @@ class Codes:
         return cls(replace(packing, group_size=size), codes, scales.reshape(len(codes), -1))
 
     def floats(self, rows: slice = slice(None), columns: slice = slice(None)) -> NDArray[np.float32]:
-        values, groups = code_values(self.packing)[self.codes[rows, columns]], self._groups()[columns]
+        values, groups = code_values(self.packing).take(self.codes[rows, columns]), self._groups()[columns]
         if self.zeros is not None:
             values -= self.zeros[rows].take(groups, axis=1)
         values *= self.scales[rows].take(groups, axis=1)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lora_cache.models.formats.base import Codes, Matrix, Tensors, WeightFormat, stored
 from lora_cache.models.formats.packed import code_values
+from lora_cache.models.formats.scale_file import ScaleFile
 from lora_cache.models.spec import GROUP_UNIT, Packing
 
 if TYPE_CHECKING:
@@ -29,12 +30,12 @@ class Rounding(WeightFormat):
 
     marker = "weight"
 
-    def __init__(self, threads: int = 1) -> None:
-        self._threads = threads
+    def __init__(self, threads: int = 1, scale_file: ScaleFile | None = None) -> None:
+        self._threads, self._scale_file = threads, scale_file
 
     @abstractmethod
-    def round(self, groups: Floats, packing: Packing) -> tuple[NDArray[np.uint8], Floats]:
-        """Takes a row for each group, and returns their codes and a scale for each."""
+    def round(self, groups: Floats, packing: Packing, known: Floats | None) -> tuple[NDArray[np.uint8], Floats]:
+        """Takes a row for each group, and returns their codes and a scale for each, which may be known already."""
 
     def holds(self, tensors: Tensors, matrix: Matrix) -> bool:
         return super().holds(tensors, matrix) and self.packing(matrix) is not None
@@ -47,18 +48,23 @@ class Rounding(WeightFormat):
         flattened = source.read(torch.float32).numpy().T.ravel() if matrix.transposed else None
         total, size = math.prod(shape), packing.group_size
         codes, scales = np.empty(total, np.uint8), np.empty(-(-total // size), np.float32)
+        scale_file = self._scale_file if packing.scale_dtype == "float16" else None  # Only those take a search.
+        kept = scale_file.get(matrix.path) if scale_file else None
 
         def round_block(first: int) -> None:
             count = min(_BLOCK_VALUES, total - first)
             block = slice(first, first + count)
             values = source.part(first, count).read(torch.float32).numpy() if flattened is None else flattened[block]
             groups = (np.pad(values, (0, -count % size)) if count % size else values).reshape(-1, size)
+            own = slice(first // size, first // size + len(groups))
             with np.errstate(all="ignore"):  # A scale that is not finite is refused later.
-                rounded, scales[first // size :][: len(groups)] = self.round(groups, packing)
+                rounded, scales[own] = self.round(groups, packing, None if kept is None else kept[own])
             codes[block] = rounded.ravel()[:count]
 
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(round_block, range(0, total, _BLOCK_VALUES)))
+        if scale_file and kept is None:
+            scale_file.keep(matrix.path, scales)
         return Codes.of_flattened(packing, codes.reshape(shape), scales)
 
 
@@ -72,8 +78,8 @@ class Int8(Rounding):
             return None
         return Packing(bits=8, columns=matrix.columns, group_size=GROUP_UNIT, scale_dtype="float16")
 
-    def round(self, groups: Floats, packing: Packing) -> tuple[NDArray[np.uint8], Floats]:
-        return _search(replace(packing, columns=GROUP_UNIT)).round(groups)
+    def round(self, groups: Floats, packing: Packing, known: Floats | None) -> tuple[NDArray[np.uint8], Floats]:
+        return _search(replace(packing, columns=GROUP_UNIT)).round(groups, known)
 
 
 class Int4(Int8):
@@ -106,7 +112,7 @@ class Nf4(Rounding):
         packing = Packing(bits=4, columns=matrix.columns, group_size=_NF4_GROUP, table="nf4")
         return packing if matrix.role == "layer" else None
 
-    def round(self, groups: Floats, packing: Packing) -> tuple[NDArray[np.uint8], Floats]:
+    def round(self, groups: Floats, packing: Packing, known: Floats | None) -> tuple[NDArray[np.uint8], Floats]:
         scales, table = np.abs(groups).max(axis=1), code_values(packing)
         normalised = groups * (1 / np.where(scales, scales, 1))[:, None]
         codes = np.zeros(groups.shape, np.uint8)

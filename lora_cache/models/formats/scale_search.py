@@ -31,11 +31,12 @@ class ScaleSearch:
         # Every midpoint is a multiple of a half, so all the values in one half-step have the same nearest level.
         self._nearest = midpoints.searchsorted(np.arange(-128, 128, 0.5) + 0.25).astype(np.uint8)
 
-    def round(self, groups: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    def round(self, groups: Floats, scales: Floats | None = None) -> tuple[NDArray[np.uint8], Floats]:
         """Takes a row for each group. Returns each value's index in the levels, and each group's float16 scale."""
-        peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1).ravel()
-        scales = _best_scales(groups, peaks, self._candidates, self._levels_by_ratio)
-        scales = scales.astype(np.float16).astype(np.float32)
+        if scales is None:
+            peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1).ravel()
+            scales = _best_scales(groups, peaks, self._candidates, self._levels_by_ratio)
+            scales = scales.astype(np.float16).astype(np.float32)
         return _nearest_levels(groups, scales, self._nearest), scales
 
 

@@ -14,7 +14,7 @@ from lora_cache.models.formats import read_config
 from lora_cache.settings import Settings
 from tests.support.parity import assert_equal_to_peft, small_engine
 from tests.support.quantised import bitsandbytes, edit_tensors, make_quantised
-from tests.support.tiny import make_model, make_peft_model
+from tests.support.tiny import make_adapter, make_model, make_peft_model
 
 EVERYWHERE = r".*(proj|c_attn|c_fc|embed_tokens|wte|lm_head)"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -37,6 +37,16 @@ def test_adapters_see_the_rounded_weights(tmp_path, family, quantize):
     dora.save_pretrained(adapter, save_embedding_layers=False)
     with small_engine(model, quantize=quantize) as engine:
         assert_equal_to_peft(engine, rounded_copy(model, quantize, tmp_path / "rounded"), [adapter])
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_only_the_first_dora_adapter_searches_for_scales(tmp_path, monkeypatch, quantize):
+    model = make_model(tmp_path / "model", intermediate_size=2112)  # The MLP's matrices are rounded in two blocks.
+    adapter = make_adapter(tmp_path / "dora", model, use_dora=True)
+    with small_engine(model, quantize=quantize) as engine:
+        first = engine.upload_adapter(adapter, lora_task_id=1)
+        monkeypatch.delattr("lora_cache.models.formats.scale_search._best_scales")
+        assert engine.upload_adapter(adapter, lora_task_id=2).digest == first.digest
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32")])
