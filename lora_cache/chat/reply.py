@@ -132,7 +132,9 @@ class _Calls:
         return f"{gap} {json(call)} {gap} {literal(form.closer)}" if form.closer else json(call)
 
     def _call_schema(self, index: int, name: str) -> dict[str, object]:
-        # With an id of its own, a schema's references still start from its own root.
-        arguments = {"$id": f"https://tools.invalid/{index}", **self._tools.schemas[name]}
+        # With an id that no other tool has, a schema's references still start from its own root. Older drafts would
+        # pass over that id, so the schema does not name its draft.
+        arguments = {**self._tools.schemas[name], "$id": f"https://tools.invalid/{index}"}
+        arguments.pop("$schema", None)
         members = {"name": {"const": name}, self._form.arguments_key: arguments}
         return {"type": "object", "properties": members, "required": [*members], "additionalProperties": False}

@@ -120,6 +120,25 @@ def test_a_choice_limits_which_calls_are_made_and_how_many(answering, family):
     assert allowed(tool_choice=only_weather) == [False, True, True]
 
 
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"$id": "Arguments"},
+        {"$schema": "http://json-schema.org/draft-04/schema#"},
+        {"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "#/definitions/whole"},
+    ],
+)
+def test_a_tools_references_lead_to_its_own_definitions(answering, members):
+    whole = {"properties": {"value": {"$ref": "#/definitions/value"}}}
+    tools = [
+        tool(kind, members | whole | {"definitions": {"whole": whole, "value": {"type": kind}}})
+        for kind in ("integer", "string")
+    ]
+    chat = answering(TEMPLATES["qwen2.5"], tools=tools, tool_choice="required")
+    calls = [(kind, {"value": value}) for kind in ("integer", "string") for value in (1, "a")]
+    assert [chat.allows(chat.written([each])) for each in calls] == [True, False, False, True]
+
+
 def test_text_around_calls_is_content(answering):
     chat, text = answering(TEMPLATES["qwen2.5"], tools=TOOLS), f"I will look.\n{TAGGED}\nAnd again.\n{TAGGED}\n"
     assert chat.allows(text)
