@@ -66,6 +66,7 @@ class Forecast:
         self._on_device = GhostLru(len(SCALES))
         # The host tier has two orders, because every block there is evicted before any adapter.
         self._host_adapters, self._host_blocks = GhostLru(len(SCALES)), GhostLru(len(SCALES))
+        self._in_memory = _Curve()  # all the requests for adapters, by the size of the host tier
         self._requests = 0
 
     # Lookups.
@@ -81,6 +82,7 @@ class Forecast:
         # The device tier holds an adapter only while the host tier does, and the host tier sees only its misses.
         for level in _LEVELS:
             self.device.adapters.count(level, on_device <= level and on_host <= OWN, 1)
+            self._in_memory.count(level, on_host <= level, 1)
             if on_device > OWN or on_host > level:
                 self.host.adapters.count(level, on_host <= level, 1)
 
@@ -102,6 +104,14 @@ class Forecast:
         if self._requests % HALF_LIFE_REQUESTS == 0:
             for curve in (self.device.adapters, self.device.blocks, self.host.adapters, self.host.blocks):
                 curve.halve()
+            self._in_memory.halve()
+
+    def in_memory_rates(self) -> tuple[HitRates, ...]:
+        """Returns, for each size of the host tier, the share of requests whose adapter would be in either tier."""
+        return tuple(
+            HitRates(capacity_bytes=capacity, adapter_hit_rate=self._in_memory.rate(level), kv_hit_rate=0)
+            for level, capacity in enumerate(self.host.capacities)
+        )
 
     # What requests hold on the device.
 

@@ -1,5 +1,7 @@
 """Puts into words what a larger tier would buy."""
 
+from dataclasses import replace
+
 from lora_cache.messages import HitRates, TierStats
 from lora_cache.units import format_bytes
 
@@ -7,9 +9,12 @@ LEAST_GAIN = 0.02  # A smaller rise in a hit rate is not worth more memory.
 ENOUGH_OF_THE_GAIN = 0.8  # The advice names the smallest size that has this share of what the largest would gain.
 
 
-def cache_advice(device: TierStats, host: TierStats) -> str:
+def cache_advice(device: TierStats, host: TierStats, in_memory: tuple[HitRates, ...]) -> str:
     """Names the memory that would raise each tier's hit rates, or says that none would."""
-    if sentences := [*filter(None, (_gain(device, "on the device"), _gain(host, "on the host")))]:
+    # An adapter that leaves the host tier leaves the device too. So a larger host tier may gain hits only on the
+    # device, and its own curve does not show those.
+    on_host = _gain(host, "on the host") or _gain(replace(host, hit_rates=in_memory), "on the host")
+    if sentences := [*filter(None, (_gain(device, "on the device"), on_host))]:
         return " ".join(sentences)
     has_lookups = any(each.hits + each.misses for each in (device.adapters, device.kv_blocks))
     return "More cache would not help the hit rates." if has_lookups else ""

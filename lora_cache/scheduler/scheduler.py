@@ -431,7 +431,7 @@ class Scheduler:
             accepted_draft_tokens=(accepted := self._speculation.accepted_tokens),
             draft_acceptance_rate=accepted / max(drafted, 1),
             bottleneck=bottleneck,
-            advice=f"{advice} {cache_advice(device, host)}".strip(),
+            advice=f"{advice} {cache_advice(device, host, forecast.in_memory_rates())}".strip(),
             adapter_evictions=self._catalog.departures.evictions(now),
         )
 

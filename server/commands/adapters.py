@@ -194,6 +194,8 @@ def pin(
     with connect() as client:
         pinned = client.pin_adapter(find_task_id(client, adapter), Tier(tier))
     print(f"Pinned {_label(pinned)} in the {tier} tier")
+    for warning in pinned.warnings if pinned.from_source else ():  # One says that the pin is not stored.
+        print_warning(f"{_label(pinned)}: {warning}")
 
 
 @with_client

@@ -136,3 +136,14 @@ def test_serve_takes_the_flag_twice(model, root, put, adapters, outputs, tmp_pat
     sizes = ["--device", "cpu", "--kernels", "reference", "--device-cache", "8MiB", "--host-cache", "8MiB"]
     with serve_process(model, *flags, *sizes) as process, Client(process.address) as client:
         assert [answer(client, "chat"), answer(client, "sql")] == outputs[1:3]
+
+
+def test_the_advice_names_a_host_tier_that_keeps_adapters_off_the_device(start, put, capsys):
+    for name in "abcd":
+        put(name, 0)
+    with start(None, ram_for=2) as engine, fronts_of(engine) as server:
+        for name in "abcd" * 2:
+            answer(engine, name)
+        assert engine.stats().advice.endswith("58 KiB more on the host would raise adapter hits from 0% to 50%.")
+        assert main(["adapters", "pin", "a", "--server", server.address]) == 0
+        assert "reaches no other replica" in " ".join(capsys.readouterr().err.split())

@@ -293,7 +293,7 @@ def test_one_unusable_adapter_costs_the_others_nothing(long_model, adapter_folde
 
 def test_stats_say_that_one_request_is_low_concurrency(long_model):
     with serving(long_model) as server:
-        deltas, tokens = server.client.stream("Hello", sampling=ENDLESS), 0
+        deltas, tokens = server.client.stream("Hello " * 20, sampling=ENDLESS), 0
         while tokens < 200:
             tokens += len(next(deltas).token_ids)
         stats = server.client.stats()
