@@ -1,7 +1,7 @@
 """Copies a step's tables and tokens between the host and a GPU, with a kernel in place of a copy engine.
 
-A GPU's copy engines take work in the order given, whatever its stream, so a small copy would wait behind an adapter's
-load or a long save of KV. A kernel reaches page-locked host memory directly, and waits only for its own stream.
+Streams share a GPU's few copy engines, so a small copy could wait behind an adapter's load or a long save of KV. A
+kernel reaches page-locked host memory directly, and waits only for its own stream.
 """
 
 from typing import Any

@@ -18,7 +18,7 @@ from lora_cache.executor.tiers import RamTiers
 from lora_cache.kernels.backends import backend_class
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.kernels.interface import Kernels
-from lora_cache.memory_plan import MemoryPlan
+from lora_cache.memory_plan import MemoryPlan, ModelMemory
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.sampling.host import HostChoices
 from lora_cache.step.batch import Batch
@@ -66,7 +66,7 @@ class LocalExecutor:
                 ):
                     decoders.append(Decoder(kernels, read, read.packed))
                 self.kernels.append(kernels)
-            self.sampler = _sampler_for(memory)
+            self.samplers = [_sampler_for(model, memory) for model in memory.models]
             if connect:
                 all_reduce = connect()
                 for kernels in self.kernels:
@@ -78,7 +78,7 @@ class LocalExecutor:
     def close(self) -> None:
         with self.on_device():
             self._undo.close()
-            del self.kernels, self.sampler, self.tiers, self._last_step
+            del self.kernels, self.samplers, self.tiers, self._last_step
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # or torch would keep the weights' and the tier's memory from other processes
 
@@ -86,7 +86,7 @@ class LocalExecutor:
         return on_device(self._device)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        self._last_step = LaunchedStep(plan, self._last_step, self.forward, self.sampler)
+        self._last_step = LaunchedStep(plan, self._last_step, self.forward, self.samplers[plan.model.index])
         return self._last_step
 
     def forward(self, model_index: int, batch: Batch, last_tokens: torch.Tensor | None) -> torch.Tensor:
@@ -94,14 +94,13 @@ class LocalExecutor:
         return kernels.with_saved_heads(kernels.run(batch, last_tokens), batch)
 
 
-def _sampler_for(memory: MemoryPlan) -> Sampler:
-    """One sampler serves every model."""
+def _sampler_for(model: ModelMemory, memory: MemoryPlan) -> Sampler:
+    """Each model has its own, or on a GPU their requests would take each other's slots at every turn."""
     if memory.device.type == "cuda":
         from lora_cache.kernels.triton.sampler import DeviceSampler  # it imports Triton
 
-        rows = max(model.limits.max_output_rows for model in memory.models)
-        columns = max(model.spec.whole_vocab_size for model in memory.models) + MAX_ADDED_TOKENS
-        return DeviceSampler(memory.device, rows, columns)
+        columns = model.spec.whole_vocab_size + MAX_ADDED_TOKENS
+        return DeviceSampler(memory.device, model.limits.max_output_rows, columns)
     if memory.kernels == "cpu":
         from lora_cache.kernels.cpu.draw import compiled_draw  # it imports Numba
 

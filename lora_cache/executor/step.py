@@ -96,8 +96,11 @@ class LaunchedStep:
 
 
 def _until_a_miss(choices: list[Choice | None], drafts: list[int]) -> list[Choice | None]:
-    """Drops the choices after the first that differs from its draft, because they assumed that draft."""
+    """Drops the choices after the first that differs from its draft, because they assumed that draft.
+
+    A row that fails after a draft is dropped too, since that draft may end the answer. If not, the next step fails.
+    """
     for row, draft in enumerate(drafts):
-        if (choice := choices[row]) is None or choice.token_id != draft:
+        if (choice := choices[row]) is None or choice.token_id != draft or choices[row + 1] is None:
             return choices[: row + 1]
     return choices

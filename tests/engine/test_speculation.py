@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
-from lora_cache import Engine, InvalidArgumentError, Sampling
+from lora_cache import Engine, InvalidArgumentError, OutputFormat, Sampling
 from server import cli
 from tests.server.http.test_metrics import page_when
 from tests.support.parity import PROMPT, TOLERANCE, set_overlap, small_engine
@@ -104,6 +105,18 @@ def test_a_server_reports_its_acceptance_rate(long_model, capsys):
         assert stats.bottleneck == "low_concurrency" and "--speculate and --quantize" in stats.advice
         assert cli.main(["stats", "--server", server.address]) == 0
     assert f"{stats.draft_acceptance_rate:.0%} of {stats.draft_tokens} drafts accepted" in capsys.readouterr().out
+
+
+def test_a_position_that_cannot_be_sampled_fails_only_an_answer_that_reaches_it(model):
+    """After three sevens the format wants a stop token, which it may not have before it is complete."""
+    seven, letter = AutoTokenizer.from_pretrained(model).encode("7x")
+    sampling = Sampling(max_tokens=9, stop_token_ids=[letter], output_format=OutputFormat(regex="777x"))
+    with small_engine(model, "reference", speculate=6) as engine:
+        answer = engine.generate([seven] * 20, sampling=replace(sampling, stop=["777"]))
+        assert (answer.token_ids, answer.finish_reason) == ([seven] * 3, "stop")
+        assert engine.stats().accepted_draft_tokens
+        with pytest.raises(InvalidArgumentError, match="allows no token here"):
+            engine.generate([seven] * 20, sampling=sampling)
 
 
 @pytest.mark.parametrize("value", [-1, 33, 1.5, True, "4"])

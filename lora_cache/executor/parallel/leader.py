@@ -65,7 +65,7 @@ class Leader:
         return self.local.on_device()
 
     def launch(self, plan: StepPlan) -> "_EveryRanksStep":
-        self._last_step = LaunchedStep(plan, self._last_step, self._forward, self.local.sampler)
+        self._last_step = LaunchedStep(plan, self._last_step, self._forward, self.local.samplers[plan.model.index])
         return _EveryRanksStep(self._last_step, self._workers, self._group)
 
     def _forward(self, model_index: int, batch: Batch, last_tokens: Tensor | None) -> Tensor:
