@@ -41,7 +41,7 @@ class Output:
         self._texts: list[str] = []
 
     def add(self, delta: Completion) -> list[Event]:
-        events = []
+        events: list[Event] = []
         if delta.reasoning:
             events += self._write(_REASONING, delta.reasoning)
         if delta.text:
