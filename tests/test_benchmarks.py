@@ -12,9 +12,9 @@ from tests.server.commands.test_plan import CONFIGS
 from tests.support.paths import ROOT
 
 
-def run_benchmark(name, *arguments, status=0):
+def run_benchmark(name, *arguments, status=0, runner=()):
     """Returns the benchmark's output, with each run of white space as one space."""
-    command = [sys.executable, ROOT / "benchmarks" / name, *map(str, arguments)]
+    command = [sys.executable, *runner, ROOT / "benchmarks" / name, *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     return " ".join((done.stderr if status else done.stdout).split())
@@ -33,6 +33,7 @@ def test_a_saved_comparison_is_printed_and_drawn(tmp_path):
         "memory": {"lora-cache": [50], "bound": [100]},
     }
     results = {"figures": figures, "load": {"users": 32}, "model": "org/name", "hardware": {"cores": 2}}
+    results["options"] = {"quantize": None}
     (tmp_path / "results.json").write_text(json.dumps(results))
     printed = run_benchmark("scorecard.py", tmp_path / "results.json", tmp_path / "chart.svg")
     for line in (
@@ -70,7 +71,8 @@ def test_activated_adapters_reuse_the_context_and_plain_ones_do_not(long_model):
 @pytest.mark.slow
 def test_the_host_time_of_the_gpu_sampler_is_measured_without_a_gpu(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    assert "A step takes" in run_benchmark("sampler_host_time.py", "--steps", 2)
+    runner = ["-m", "tests.support.emulation.idle_gpu"]
+    assert "A step takes" in run_benchmark("sampler_host_time.py", "--steps", 2, runner=runner)
 
 
 @pytest.mark.slow

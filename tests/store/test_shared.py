@@ -362,7 +362,7 @@ def test_replicas_agree_after_one_has_lost_its_lock(replica, folder, adapters, m
 
 
 def test_a_change_that_fails_at_any_sync_is_seen_by_all_or_none(replica, folder, adapters):
-    writer, reader, sync = replica(), replica(), files._sync
+    writer, reader, sync = replica(keep_versions=1), replica(keep_versions=1), files._sync
 
     def fail_once(descriptor):
         if next(calls) == failing:
@@ -371,12 +371,13 @@ def test_a_change_that_fails_at_any_sync_is_seen_by_all_or_none(replica, folder,
 
     for change in changes(writer, adapters):
         before = served(reader)
-        for failing in itertools.count():  # noqa: B007
+        for failing in itertools.count():
             calls = itertools.count()
             with suppress(LoraCacheError), pytest.MonkeyPatch.context() as patch:
                 patch.setattr(files, "_sync", fail_once)
                 change()
                 break
+            assert next(calls) > failing, "the change was refused before the sync that fails"
             assert served(reader) == served(writer) == stored_now(folder) == before
         assert failing and served(reader) == served(writer) == stored_now(folder) != before
 

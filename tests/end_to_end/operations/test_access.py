@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
-from lora_cache import AsyncClient, Client, InvalidArgumentError, LoraCacheError, PermissionDeniedError
+from lora_cache import AsyncClient, Client, InvalidArgumentError, LoraCacheError, NotFoundError, PermissionDeniedError
 from lora_cache.v1 import lora_cache_pb2 as pb
 from server import cli
 from server.access import Access
@@ -64,7 +64,12 @@ def try_everything(server, key, folder):
             with contextlib.suppress(InvalidArgumentError):  # The key was accepted, and the adapter has no head.
                 client.classify("Hi", lora_task_id=1)
 
+        def roll_back():
+            with contextlib.suppress(InvalidArgumentError, NotFoundError):  # The key passed, but no version is kept.
+                client.rollback_adapter(1)
+
         reads = {
+            "GetAdapterHistory": lambda: client.adapter_history(1),
             "Generate": lambda: client.generate("Hi", sampling=exactly(1)),
             "GenerateStream": lambda: list(client.stream("Hi", sampling=exactly(1))),
             "GetAdapter": lambda: client.get_adapter(1),
@@ -75,6 +80,8 @@ def try_everything(server, key, folder):
         }
         changes = {
             "UploadAdapter": lambda: client.upload_adapter(folder, lora_task_id=3),
+            "RenameAdapter": lambda: client.rename_adapter(1, "renamed"),
+            "RollbackAdapter": roll_back,
             "PinAdapter": lambda: client.unpin_adapter(1),
             "DeleteAdapter": lambda: client.delete_adapter(1),
         }

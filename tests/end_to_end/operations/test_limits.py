@@ -23,7 +23,8 @@ def upload_header(folder, weights_bytes):
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(server, monkeypatch):
-    monkeypatch.setattr(handle_of(server.engine).models[0], "tokenizer", None)
+    for method in ("encode", "encode_chat"):
+        monkeypatch.setattr(handle_of(server.engine).models[0].tokenizer, method, None)
     positions = handle_of(server.engine).models[0].stats.max_model_len
     half = "é" * (prompts.MAX_PROMPT_BYTES_PER_TOKEN * positions // 4)
     for prompt, cause in [

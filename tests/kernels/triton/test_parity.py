@@ -110,10 +110,12 @@ def test_a_request_that_overflows_spoils_no_other():
     broken, sound = (RandomAdapter(plain_layout(PLAIN, 4)) for _ in range(2))
     (batch,) = rig.place([Request(broken, 3, 0), Request(sound, 3, 0), Request(None, 1, 0)])
     offset, values = rig.contents[0]
-    rig.kernels.arena[offset : offset + values.nbytes].view(torch.float32).fill_(torch.inf)
-    logits = rig.kernels.run(batch)
-    assert not logits[0].isfinite().any()
-    torch.testing.assert_close(logits[1:], rig.reference.run(batch)[1:], atol=1e-4, rtol=0)
+    for kernels in (rig.kernels, rig.reference):
+        kernels.arena[offset : offset + values.nbytes].view(torch.float32).fill_(torch.inf)
+    logits, expected = rig.kernels.run(batch), rig.reference.run(batch)
+    is_sound = expected.isfinite().all(dim=1)
+    assert is_sound.sum() == 2 and not logits[~is_sound].isfinite().any()
+    torch.testing.assert_close(logits[is_sound], expected[is_sound], atol=1e-4, rtol=0)
 
 
 def test_the_engine_equals_peft(tmp_path):
