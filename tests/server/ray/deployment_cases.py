@@ -45,6 +45,7 @@ ON_DEVICE = 40  # of GIVEN.large, whose rank is eight times as high
 
 @pytest.fixture(scope="module")
 def ray():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would `serve run`.
     sizes = {"device_cache": ON_DEVICE * 8 * ADAPTER_BYTES + 2**16, "host_cache": "64MiB", "watermark": 0}
     TENANTS.write_text('[tenants.acme]\nadmin_keys = ["key-of-acme"]\n')
     SOURCE.mkdir()
