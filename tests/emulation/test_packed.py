@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from lora_cache.kernels.triton.launch_table import launch_settings
+from lora_cache.kernels.triton.packed import multiply
+from lora_cache.kernels.triton.program import launches
 from tests.emulation.rigs import PLAIN, EmulatedRig
 from tests.support.emulation.gpus import A100, H100
 from tests.support.kernel_cases import RandomAdapter, Request, varied_layout
@@ -31,3 +33,5 @@ def test_a_quantised_model_with_int8_kv_replays_graphs():
     spec = replace(packed_spec(PLAIN, "int4-gathered"), int8_kv=True)
     rig = EmulatedRig(spec, settings=replace(launch_settings((9, 0)), in_place_rows=16))
     rig.check([Request(RandomAdapter(varied_layout(spec, (2, 5))), 35, 2), Request(None, 1, 2)])
+    # The tuner must find the kernel of each of a layer's four products.
+    assert len(launches(rig.kernels.operations, [multiply])) >= 4 * len(spec.layers)
