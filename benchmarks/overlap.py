@@ -29,7 +29,7 @@ from lora_cache.memory_plan import MemoryPlan
 from lora_cache.models.checkpoint import read_spec
 from lora_cache.step.batch import Batch
 from lora_cache.step.plan import StepPlan
-from lora_cache.step.result import Choice
+from lora_cache.step.result import Choice, plain_choice
 from server.bench.adapters import uploaded_adapters
 from server.bench.driver import drive
 from server.bench.targets import OpenAiTarget
@@ -90,7 +90,7 @@ class StandInChoices:
 
     def wait(self) -> list[Choice]:
         time.sleep(max(self._ready_at - time.perf_counter(), 0))
-        return list(map(Choice, self._sampled))
+        return list(map(plain_choice, self._sampled))
 
 
 def run_embedded(engine: Engine, load: Load, vocab_size: int, adapters: list[str]) -> None:

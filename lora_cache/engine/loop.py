@@ -244,13 +244,13 @@ class Loop:
         return _Launched(plan, self._executor.launch(plan), now)
 
     def _sample(self, launched: _Launched) -> None:
-        spans = [(span, job) for span in launched.plan.spans if (job := self._jobs.get(span.request_id))]
-        masks = self._mask_maker.masks(
-            (job.request_id, job.constraint, span.drafts)
-            for span, job in spans
-            if job.constraint and span.output_rows and span.output is Output.SAMPLE
-        )
-        launched.step.sample({job.request_id: job.sampling_state for _, job in spans}, masks)
+        states, constrained = {}, []
+        for span in launched.plan.spans:
+            if job := self._jobs.get(span.request_id):
+                states[job.request_id] = job.sampling_state
+                if job.constraint and span.output_rows and span.output is Output.SAMPLE:
+                    constrained.append((job.request_id, job.constraint, span.drafts))
+        launched.step.sample(states, self._mask_maker.masks(constrained))
 
     def _finish(self, launched: _Launched) -> None:
         """Waits for a step, commits it, and delivers its outputs to the requests that have not ended since."""

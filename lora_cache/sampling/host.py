@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_cache.sampling.state import KnownToken, RowState, SamplingState, allowed_by
-from lora_cache.step.result import Choice
+from lora_cache.step.result import Choice, plain_choice
 
 Row = NDArray[np.float32]
 # A function like `reference_draw`. It may overwrite the row.
@@ -67,7 +67,7 @@ def _choose(row: Row, state: RowState, draw: Draw) -> Choice | None:
             return None
     if sampling.temperature > 0:
         token_id = _draw(row, float(row[token_id]), state, draw)
-    return Choice(token_id) if logprobs is None else _with_logprobs(token_id, logprobs, sampling.top_logprobs)
+    return plain_choice(token_id) if logprobs is None else _with_logprobs(token_id, logprobs, sampling.top_logprobs)
 
 
 def _log_softmax(row: Row, peak: np.float32) -> Row:

@@ -1,6 +1,7 @@
 """What a step gives back."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 
@@ -10,6 +11,15 @@ class Choice(NamedTuple):
     token_id: int
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+
+
+@cache
+def plain_choice(token_id: int) -> Choice:
+    """Returns the choice of a token without log-probabilities.
+
+    All steps share it, because a new object for each row would start Python's garbage collector in every large step.
+    """
+    return Choice(token_id)
 
 
 @dataclass(frozen=True)

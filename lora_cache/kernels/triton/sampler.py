@@ -24,7 +24,7 @@ from lora_cache.kernels.triton.sample import (
 )
 from lora_cache.messages import Sampling
 from lora_cache.sampling.state import Bitmask, KnownToken, RowState, SamplingState
-from lora_cache.step.result import Choice
+from lora_cache.step.result import Choice, plain_choice
 
 # A row's record, in the order of `sample.py`. The uniform number, the mask and the drafts are left at zero.
 _pack_record = struct.Struct("5i7f20x").pack
@@ -85,8 +85,7 @@ class DeviceChoices:
 
     def wait(self) -> list[Choice | None]:
         words = self._results.wait().numpy()
-        new = tuple.__new__  # it takes a third of the time of Choice's own constructor
-        choices = [new(Choice, (token_id, None, None)) if token_id >= 0 else None for token_id in words[:, 0].tolist()]
+        choices = [plain_choice(token_id) if token_id >= 0 else None for token_id in words[:, 0].tolist()]
         if words.shape[1] > 1:
             for row, count in enumerate(self._alternatives.tolist()):
                 if count >= 0 and (choice := choices[row]):
