@@ -34,7 +34,7 @@ class Detokenizer:
     def push(self, token_id: int) -> str:
         follows_whole_text = self._context and not self._pending
         if follows_whole_text and (known := self._known_texts.get(token_id)):
-            self._context[:] = (token_id,)  # A new list for each token would be work for the garbage collector.
+            self._context = [token_id]
             return known
         self._pending.append(token_id)
         text = self._pending_text()
