@@ -4,7 +4,11 @@ from copy import deepcopy
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config, LoftQConfig, LoraConfig, LoraGAConfig, get_peft_model
+from peft.tuners.lora.astra import preprocess_astra
+from peft.tuners.lora.config import AstraConfig, CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
+from peft.tuners.lora.loraga import preprocess_loraga
 
 from lora_cache import InvalidArgumentError
 from lora_cache.adapters.layout import MAX_ADDED_TOKENS
@@ -27,6 +31,13 @@ TO_MERGE = {
         "target_modules": ["q_proj", "o_proj"],
     },
     "kasa_config": {"kasa_config": {"beta": 0.1}},
+    "loftq": {"init_lora_weights": "loftq", "loftq_config": LoftQConfig(), "target_modules": ["q_proj"]},
+}
+# These initialisations read some data first. Each has its own settings, and a function that does the reading.
+CALIBRATED = {
+    "corda": (CordaConfig, preprocess_corda),
+    "astra": (AstraConfig, preprocess_astra),
+    "lora_ga": (LoraGAConfig, preprocess_loraga),
 }
 
 
@@ -75,9 +86,26 @@ def test_merging_another_peft_type(base, tmp_path):
     assert_merging_works(adapted, tmp_path / "merged")
 
 
-@pytest.mark.parametrize("init", ["pissa", "olora"])
+def initialised(model, init):
+    if init not in CALIBRATED:
+        return get_peft_model(model, LoraConfig(init_lora_weights=init, target_modules=["q_proj"]))
+    torch.manual_seed(0)
+    settings, preprocess = CALIBRATED[init]
+    config = LoraConfig(init_lora_weights=init, target_modules=["q_proj"], **{f"{init}_config": settings()})
+
+    def read_data():
+        for tokens in torch.randint(VOCABULARY, (8, 1, 32)):
+            loss = model(input_ids=tokens, labels=tokens).loss
+            if init == "lora_ga":
+                loss.backward()
+
+    preprocess(model, config, read_data)
+    return get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora", *CALIBRATED])
 def test_converting_an_initialisation_that_alters_the_base(base, tmp_path, init):
-    adapted = get_peft_model(load_model(base), LoraConfig(init_lora_weights=init, target_modules=["q_proj"]))
+    adapted = initialised(load_model(base), init)
     adapted.peft_config["default"].init_lora_weights = True
     adapted.save_pretrained(str(tmp_path / "initial"))
     adapted.peft_config["default"].init_lora_weights = init
