@@ -18,6 +18,7 @@ def plain_choice(token_id: int) -> Choice:
     """Returns the choice of a token without log-probabilities.
 
     All steps share it, because a new object for each row would start Python's garbage collector in every large step.
+    The cache grows to at most one entry for each token of the vocabulary.
     """
     return Choice(token_id)
 
