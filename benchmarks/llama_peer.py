@@ -115,7 +115,7 @@ def _add_model(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(len(spec.layers))
     writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(spec.layers[0].mlp_down.inputs)
+    writer.add_feed_forward_length(spec.layers[0].mlps[0].down.inputs)
     writer.add_head_count(spec.query_heads)
     writer.add_head_count_kv(spec.kv_heads)
     writer.add_context_length(spec.max_positions)

@@ -51,7 +51,7 @@ def read_saved(
     listed = tuple(filter(None, (name_in_spec(spec, name) for name in config.modules_to_save)))
     copies, in_place = _copies_and_originals(listed, tensors)
     ends = (spec.embedding,) if SCORE in copies | in_place else (spec.embedding, spec.head)
-    _require_listed(listed, copies, [each.path for each in (*ends, *spec.norms, *spec.targets[1:-1])])
+    _require_listed(listed, copies, [each.path for each in (*ends, *spec.norms, *spec.layer_modules)])
     if spec.tied_head:
         _tie(config, copies, in_place, ends)
     saved = in_place | copies

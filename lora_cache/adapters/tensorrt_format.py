@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from lora_cache.adapters.config import MAX_RANK
 from lora_cache.adapters.weights import ModuleWeights, floats
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.spec import LayerSpec, ModelSpec, Stack
+from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Stack
 from lora_cache.models.tensor_file import StoredTensor
 
 
@@ -48,10 +48,12 @@ def _modules_by_id(layer: LayerSpec, gated: bool) -> dict[int, Stack]:
     In a fused gate and up projection NVIDIA's engines put the up half first. That has id 18, and the converter gives it
     id 5 if the model itself has it fused.
     """
-    by_id = {0: layer.qkv, 4: (layer.attention_out,), 6: (layer.mlp_down,), 5: layer.mlp_up}
-    if gated:
-        by_id[18] = layer.mlp_up[::-1]
-    for ids, stack in (((1, 2, 3), layer.qkv), ((5, 7), layer.mlp_up)):
+    by_id = {0: layer.qkv, 4: (layer.attention_out,)}
+    up: Stack = ()
+    if isinstance(layer.mlp, MlpSpec):
+        up = layer.mlp.up
+        by_id |= {6: (layer.mlp.down,), 5: up} | ({18: up[::-1]} if gated else {})
+    for ids, stack in (((1, 2, 3), layer.qkv), ((5, 7), up)):
         if len(stack) == len(ids):
             by_id |= {module_id: (module,) for module_id, module in zip(ids, stack, strict=True)}
     return by_id
@@ -80,7 +82,7 @@ def _read_row(
             f"{what} needs {used} values and then only zeros, which its row of lora_weights ({width} wide) does not "
             "hold; was the adapter converted for another model?"
         )
-    has_up_half_first = spec.gated and stack == spec.layers[layer].mlp_up and len(stack) == 1
+    has_up_half_first = spec.gated and stack == spec.layers[layer].mlps[0].up and len(stack) == 1
     row_order = (*range(outputs // 2, outputs), *range(outputs // 2)) if has_up_half_first else None
     for module in stack:
         a, b = row.part(0, rank, inputs), row.part(next_b, module.outputs, rank)

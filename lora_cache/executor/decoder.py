@@ -7,23 +7,28 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, RowsT
+from lora_cache.kernels.interface import Attention, Kernels, Linear, Mixture, Norm, RowsT
 from lora_cache.models.checkpoint import ReadTensor
 from lora_cache.models.formats.packed import PackedMatrix, stacked
-from lora_cache.models.spec import LayerSpec, Module, NormSpec
+from lora_cache.models.spec import LayerSpec, MixtureSpec, MlpSpec, Module, NormSpec
 from lora_cache.models.tensor_file import scratch
 
 
 @dataclass(frozen=True)
+class Mlp:
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: Norm | None
     qkv: Linear
     attention: Attention
     attention_out: Linear
     attention_post_norm: Norm | None
-    mlp_norm: Norm
-    mlp_up: Linear
-    mlp_down: Linear
+    mlp_norm: Norm | None
+    mlp: Mlp | Mixture
     mlp_post_norm: Norm | None
 
 
@@ -58,8 +63,11 @@ class Decoder(Generic[RowsT]):
             if layer is self.layers[-1]:
                 x, hidden = kernels.keep_outputs(x, hidden)
             x = kernels.project_residual(x, layer.attention_out, layer.attention_post_norm, hidden, layer.mlp_norm)
-            x = kernels.project_up(x, layer.mlp_up)
-            x = kernels.project_residual(x, layer.mlp_down, layer.mlp_post_norm, hidden, following_norm)
+            if isinstance(layer.mlp, Mixture):
+                x = kernels.mix_experts(x, layer.mlp, layer.mlp_post_norm, hidden, following_norm)
+            else:
+                x = kernels.project_up(x, layer.mlp.up)
+                x = kernels.project_residual(x, layer.mlp.down, layer.mlp_post_norm, hidden, following_norm)
         return kernels.project_logits(x, self.head)
 
     def _layer(self, index: int, spec: LayerSpec) -> Layer:
@@ -67,16 +75,22 @@ class Decoder(Generic[RowsT]):
             return None if norm is None else self._norm(norm)
 
         return Layer(
-            attention_norm=self._norm(spec.attention_norm),
+            attention_norm=optional(spec.attention_norm),
             qkv=self._linear(*spec.qkv),
             attention=Attention(index, optional(spec.query_norm), optional(spec.key_norm), spec.rope, spec.window),
             attention_out=self._linear(spec.attention_out),
             attention_post_norm=optional(spec.attention_post_norm),
-            mlp_norm=self._norm(spec.mlp_norm),
-            mlp_up=self._linear(*spec.mlp_up),
-            mlp_down=self._linear(spec.mlp_down),
+            mlp_norm=optional(spec.mlp_norm),
+            mlp=self._mlp(spec.mlp),
             mlp_post_norm=optional(spec.mlp_post_norm),
         )
+
+    def _mlp(self, spec: MlpSpec | MixtureSpec) -> Mlp | Mixture:
+        if isinstance(spec, MlpSpec):
+            return Mlp(self._linear(*spec.up), self._linear(spec.down))
+        up = self._kernels.load_experts(len(spec.experts), (self._linear(*each.up) for each in spec.experts))
+        down = self._kernels.load_experts(len(spec.experts), (self._linear(each.down) for each in spec.experts))
+        return Mixture(spec, self._linear(spec.router), up, down)
 
     def _linear(self, *stack: Module, weight: Tensor | PackedMatrix | None = None) -> Linear:
         kernels, first = self._kernels, stack[0]

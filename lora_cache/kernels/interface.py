@@ -1,7 +1,7 @@
 """What a back end must provide. The decoder is written once against this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -13,7 +13,7 @@ from lora_cache.errors import InvalidArgumentError
 from lora_cache.kernels.collectives import AllReduce
 from lora_cache.kernels.saved import SavedMatrices, has_saved_modules
 from lora_cache.models.formats.packed import PackedMatrix
-from lora_cache.models.spec import ModelSpec, NormSpec, RopeSpec
+from lora_cache.models.spec import MixtureSpec, ModelSpec, NormSpec, RopeSpec
 from lora_cache.step.batch import Batch
 from lora_cache.step.limits import BatchLimits
 
@@ -35,6 +35,20 @@ class Linear:
     @property
     def outputs(self) -> int:
         return sum(self.widths)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """A mixture of experts. An expert's `up` stacks its gate and its up projection.
+
+    Such a stack has a third target after those two, which spans both. An adapter has LoRA on it or on them, never both,
+    and its LoRA has no gain and no bias.
+    """
+
+    spec: MixtureSpec
+    router: Linear
+    up: tuple[Linear, ...]  # from `Kernels.load_experts`, with one for each expert
+    down: tuple[Linear, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +79,9 @@ class Kernels(ABC, Generic[RowsT]):
     A forward pass makes the same calls whatever the batch, so a back end may record it once and replay it. The result
     of an operation lasts until the next call of the same operation.
 
-    If `spec` is a shard, `embed` and `project_residual` each sum their result over the devices with one `all_reduce`,
-    and the logits are those of the shard's tokens.
+    If `spec` is a shard, `embed`, `project_residual` and `mix_experts` each sum their result over the devices with one
+    `all_reduce`, and the logits are those of the shard's tokens. Norms across heads need one more for their squares.
+    Wherever a norm is None, its input passes unchanged.
     """
 
     all_reduce: AllReduce  # for a shard, given before `prepare`
@@ -91,6 +106,10 @@ class Kernels(ABC, Generic[RowsT]):
     def load_packed(self, matrix: PackedMatrix) -> PackedMatrix:
         """Takes a quantised matrix on the CPU, and returns it in this back end's own order, at the same size."""
         raise InvalidArgumentError("these kernels do not run quantised weights: give --kernels reference")
+
+    def load_experts(self, count: int, linears: Iterator[Linear]) -> tuple[Linear, ...]:
+        """Takes the same matrix of each of a layer's `count` experts, loaded as it is asked for. It may move them."""
+        return tuple(linears)
 
     @abstractmethod
     def prepare(self, forward: Callable[[], RowsT]) -> None:
@@ -142,7 +161,7 @@ class Kernels(ABC, Generic[RowsT]):
         """
 
     @abstractmethod
-    def normalise(self, hidden: RowsT, norm: Norm) -> RowsT:
+    def normalise(self, hidden: RowsT, norm: Norm | None) -> RowsT:
         """norm(hidden)."""
 
     @abstractmethod
@@ -158,8 +177,20 @@ class Kernels(ABC, Generic[RowsT]):
         """activation(linear(x)) or, if the MLP is gated, activation(first half) * second half."""
 
     @abstractmethod
-    def project_residual(self, x: RowsT, linear: Linear, post_norm: Norm | None, hidden: RowsT, norm: Norm) -> RowsT:
-        """hidden += post_norm(linear(x)), in place. Returns norm(hidden)."""
+    def project_residual(
+        self, x: RowsT, linear: Linear, post_norm: Norm | None, hidden: RowsT, norm: Norm | None
+    ) -> RowsT:
+        """hidden += residual_multiplier * post_norm(linear(x)), in place. Returns norm(hidden)."""
+
+    @abstractmethod
+    def mix_experts(
+        self, x: RowsT, mixture: Mixture, post_norm: Norm | None, hidden: RowsT, norm: Norm | None
+    ) -> RowsT:
+        """As `project_residual`, with the weighted sum of each row's chosen experts in the place of linear(x).
+
+        An expert gives down(activation(gate(x)) * up(x)). One that no row has chosen is not read. Of experts whose
+        router logits are equal, the first is chosen.
+        """
 
     @abstractmethod
     def keep_outputs(self, attended: RowsT, hidden: RowsT) -> tuple[RowsT, RowsT]:
@@ -167,7 +198,7 @@ class Kernels(ABC, Generic[RowsT]):
 
     @abstractmethod
     def project_logits(self, x: RowsT, linear: Linear) -> RowsT:
-        """softcap(linear(x)), in float32."""
+        """softcap(logit_multiplier * linear(x)), in float32."""
 
 
 def _padded(logits: Tensor, columns: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The kernels in plain torch and float32: the definition that the fast back ends are tested against."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from torch.nn import functional
 from lora_cache.adapters.layout import ABSENT, MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.int8_kv import quantise_heads
-from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
+from lora_cache.kernels.interface import Attention, Kernels, Linear, Mixture, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, saved_norm_tables
 from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.spec import GROUP_UNIT, ModelSpec, RopeSpec
-from lora_cache.step.batch import Batch, Table
+from lora_cache.step.batch import FIRST_ROW, ROW_COUNT, Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 
 
@@ -30,7 +31,10 @@ class ReferenceKernels(Kernels[Rows]):
 
     @classmethod
     def workspace_bytes(cls, spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
-        widest = max(sum(module.outputs for module in layer.modules) for layer in spec.layers)
+        widest = max(
+            sum(each.outputs for each in layer.modules if each.mixture_part != "expert") for layer in spec.layers
+        )
+        widest += max((3 * mixture.experts[0].down.inputs + spec.hidden_size for mixture in spec.mixtures), default=0)
         widened_weight = spec.hidden_size * max(spec.vocab_size, widest)
         if spec.weight_format:
             widened_weight *= 3  # Dequantising also makes the codes' bytes and indices.
@@ -71,7 +75,7 @@ class ReferenceKernels(Kernels[Rows]):
             self.all_reduce(hidden)
         return Rows(hidden, segments, self._norm_starts)
 
-    def normalise(self, hidden: Rows, norm: Norm) -> Rows:
+    def normalise(self, hidden: Rows, norm: Norm | None) -> Rows:
         return hidden._replace(values=self._normalise(hidden.values, norm, hidden.norm_starts))
 
     def project_qkv(self, x: Rows, linear: Linear, attention: Attention) -> Rows:
@@ -80,6 +84,9 @@ class ReferenceKernels(Kernels[Rows]):
         queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
         queries = self._rotate(self._normalise(queries, attention.query_norm, x.norm_starts), attention.rope)
         keys = self._rotate(self._normalise(keys, attention.key_norm, x.norm_starts), attention.rope)
+        if (rope := attention.rope) and rope.query_growth:
+            lengths = self._on_device(self._batch.positions // rope.original_length).float()
+            queries = queries * (1 + rope.query_growth * lengths.log1p())[:, None, None]
         stored = self._kv_as_bytes(torch.stack([keys, values]))
         for first_row, count, first_position, first_block in self._batch.spans.tolist():
             for row, position in enumerate(range(first_position, first_position + count), first_row):
@@ -103,16 +110,26 @@ class ReferenceKernels(Kernels[Rows]):
         return queries._replace(values=torch.cat(outputs))
 
     def project_up(self, x: Rows, linear: Linear) -> Rows:
-        gate, up = self._linear(x, linear).chunk(2, dim=1) if self.spec.gated else (self._linear(x, linear), 1.0)
-        silu = self.spec.activation == "silu"
-        return x._replace(values=(functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")) * up)
+        return x._replace(values=self._activate(self._linear(x, linear)))
 
-    def project_residual(self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm) -> Rows:
-        update = self._linear(x, linear)
-        if self.spec.shard:
-            self.all_reduce(update)
-        hidden.values.add_(self._normalise(update, post_norm, x.norm_starts))
-        return self.normalise(hidden, norm)
+    def project_residual(
+        self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm | None
+    ) -> Rows:
+        return self._add_residual(self._linear(x, linear), post_norm, hidden, norm)
+
+    def mix_experts(self, x: Rows, mixture: Mixture, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
+        logits = self._linear(x, mixture.router)
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : mixture.spec.active]
+        weights = logits.softmax(1).gather(1, chosen)
+        if mixture.spec.renormalised:
+            weights /= weights.sum(1, keepdim=True)
+        update = torch.zeros_like(hidden.values)
+        for expert in chosen.unique().tolist():
+            rows, choices = (chosen == expert).nonzero(as_tuple=True)
+            own = _some_rows(x, rows.cpu().numpy())
+            activated = own._replace(values=self._activate(self._expert_up(own, mixture.up[expert])))
+            update[rows] += weights[rows, choices, None] * self._linear(activated, mixture.down[expert])
+        return self._add_residual(update, post_norm, hidden, norm)
 
     def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         rows, segments = self._on_device(self._batch.output_rows), self._batch.output_segments
@@ -121,7 +138,25 @@ class ReferenceKernels(Kernels[Rows]):
 
     def project_logits(self, x: Rows, linear: Linear) -> Rows:
         self._final_states = x.values
-        return x._replace(values=_softcap(self._linear(x, linear), self.spec.logit_softcap))
+        return x._replace(
+            values=_softcap(self.spec.logit_multiplier * self._linear(x, linear), self.spec.logit_softcap)
+        )
+
+    def _expert_up(self, x: Rows, up: Linear) -> Tensor:
+        y, fused = self._linear(x, up), replace(up, first_target=up.first_target + 2, widths=(up.outputs,))
+        self._adapt(y, fused, x.segments, shrink=lambda rows, a: x.values[rows] @ a.T)
+        return y
+
+    def _activate(self, y: Tensor) -> Tensor:
+        gate, up = y.chunk(2, dim=1) if self.spec.gated else (y, 1.0)
+        silu = self.spec.activation == "silu"
+        return (functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")) * up
+
+    def _add_residual(self, update: Tensor, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
+        if self.spec.shard:
+            self.all_reduce(update)
+        hidden.values.add_(self._normalise(update, post_norm, hidden.norm_starts), alpha=self.spec.residual_multiplier)
+        return self.normalise(hidden, norm)
 
     def _normalise(self, x: Tensor, norm: Norm | None, starts: Table) -> Tensor:
         if norm is None:
@@ -132,11 +167,17 @@ class ReferenceKernels(Kernels[Rows]):
             for row in np.flatnonzero(starts != ABSENT):
                 if (offset := int(self._norm_offsets[starts[row] + entry])) != ABSENT:
                     vectors[row] = self._values(offset, 0, len(base))
+            if norm.spec.across_heads:
+                return vectors[:, norm.spec.first :][:, : x.shape[1] * x.shape[2]].view_as(x)
             return vectors if x.ndim == 2 else vectors[:, None]
 
         if norm.spec.centred:
             x = x - x.mean(-1, keepdim=True)
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.spec.epsilon)
+        squares = x.square().mean((1, 2) if norm.spec.across_heads else -1, keepdim=True)
+        if norm.spec.across_heads and self.spec.shard:
+            self.all_reduce(squares[:, 0])
+            squares /= self.spec.devices
+        x = x * torch.rsqrt(squares + norm.spec.epsilon)
         x = x * (norm.spec.weight_offset + for_each_row(norm.weight, 2 * norm.index))
         return x if norm.bias is None else x + for_each_row(norm.bias, 2 * norm.index + 1)
 
@@ -169,10 +210,12 @@ class ReferenceKernels(Kernels[Rows]):
     def _rotate(self, heads: Tensor, rope: RopeSpec | None) -> Tensor:
         if rope is None:
             return heads
-        frequencies = torch.tensor(rope.inverse_frequencies, dtype=torch.float32, device=self.device)
-        angles = self._on_device(self._batch.positions).float()[:, None, None] * frequencies
+        half, long_rows = len(rope.inverse_frequencies), self._batch.long_rows
+        frequencies = torch.tensor(rope.inverse_frequencies, dtype=torch.float32).repeat(len(heads), 1)
+        if rope.long_frequencies and long_rows is not None:
+            frequencies[torch.from_numpy(long_rows)] = torch.tensor(rope.long_frequencies, dtype=torch.float32)
+        angles = (self._on_device(self._batch.positions).float()[:, None] * frequencies.to(self.device))[:, None]
         cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
-        half = len(frequencies)
         low, high, rest = heads.split([half, half, self.spec.head_size - 2 * half], dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
@@ -198,6 +241,15 @@ class ReferenceKernels(Kernels[Rows]):
 
     def _on_device(self, table: Table) -> Tensor:
         return torch.from_numpy(table).to(self.device)
+
+
+def _some_rows(x: Rows, rows: Table) -> Rows:
+    """Returns these rows, which are in rising order, with the part of each segment that they hold."""
+    first = rows.searchsorted(x.segments[:, FIRST_ROW])
+    segments = x.segments.copy()
+    segments[:, ROW_COUNT] = rows.searchsorted(x.segments[:, FIRST_ROW] + x.segments[:, ROW_COUNT]) - first
+    segments[:, FIRST_ROW] = first
+    return Rows(x.values[torch.from_numpy(rows)], segments[segments[:, ROW_COUNT] > 0], x.norm_starts[rows])
 
 
 def _softcap(x: Tensor, cap: float | None) -> Tensor:

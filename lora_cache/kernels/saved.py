@@ -102,12 +102,12 @@ class SavedMatrices:
             if layout.logit_columns < self.spec.whole_vocab_size:
                 out[:, layout.logit_columns :].fill_(-torch.inf)
             weight = self._values(start, table.rows_offset, table.count * hidden).view(-1, hidden)
-            cap = None if layout.labels else self.spec.logit_softcap
+            finish = (1.0, None) if layout.labels else (self.spec.logit_multiplier, self.spec.logit_softcap)
             if table.listed:
                 listed = self._listed_tokens(table, start)
-                for block, products in _products(multiply, x, weight[: table.listed], cap):
+                for block, products in _products(multiply, x, weight[: table.listed], *finish):
                     out.index_copy_(1, listed[block], products)
-            for block, products in _products(multiply, x, weight[table.listed :], cap):
+            for block, products in _products(multiply, x, weight[table.listed :], *finish):
                 out[:, table.first_tail :][:, block].copy_(products)
 
     def _listed_tokens(self, table: SavedRows, start: int) -> Tensor:
@@ -119,10 +119,14 @@ class SavedMatrices:
         return self.arena[start : start + count * self.dtype.itemsize].view(self.dtype)
 
 
-def _products(multiply: Multiply, x: Tensor, weight: Tensor, cap: float | None) -> Iterator[tuple[slice, Tensor]]:
+def _products(
+    multiply: Multiply, x: Tensor, weight: Tensor, multiplier: float, cap: float | None
+) -> Iterator[tuple[slice, Tensor]]:
     """Yields ranges of the weight's rows, and their logits in float32."""
     step = max(1, _BLOCK_VALUES // max(x.shape) if x.is_cpu else len(weight))
     for first in range(0, len(weight), step):
         block = slice(first, min(first + step, len(weight)))
         products = multiply(x, weight[block])
+        if multiplier != 1:
+            products.mul_(multiplier)
         yield block, products.div_(cap).tanh_().mul_(cap) if cap else products

@@ -17,6 +17,7 @@ from torch import Tensor
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.machine import usable_cores
 from lora_cache.models import hub
+from lora_cache.models.experts import with_separate_experts
 from lora_cache.models.families import name_in_spec
 from lora_cache.models.formats import read_config, rounding_for, with_rounding
 from lora_cache.models.formats.base import QuantisedTensor, quantised_tensors
@@ -160,6 +161,7 @@ class Checkpoint:
             trunk, _, bare_embedding = embedding.partition(".")
             if bare_embedding in tensors:  # The model was saved without its head, as GPT-2 was.
                 tensors = {name if name == head else f"{trunk}.{name}": each for name, each in tensors.items()}
+            tensors = with_separate_experts(tensors, self.spec)
             if self._saved_format:
                 tensors = tensors | dict(quantised_tensors(self.spec, self._saved_format, tensors))
             self._refuse_undescribed(tensors)
@@ -176,7 +178,7 @@ class Checkpoint:
 
     def _refuse_undescribed(self, tensors: dict[str, StoredTensor]) -> None:
         """Refuses a quantised matrix that no format has read. Without its scales, FP8 would pass for plain floats."""
-        for module in self.spec.targets:
+        for module in self.spec.modules:
             signs = [sign for key in _SIGNS_OF_QUANTISATION if (sign := f"{module.path}.{key}") in tensors]
             if signs and not isinstance(tensors.get(f"{module.path}.weight"), QuantisedTensor):
                 raise InvalidArgumentError(

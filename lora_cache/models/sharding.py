@@ -5,13 +5,27 @@ Row-parallel modules (attention out, down and the embedding) split their inputs,
 There, the adapter's partial sum is added to the base model's before the all-reduce.
 
 In both cases an adapter's shard is an ordinary adapter of the model's shard, so LoRA needs no extra communication.
+
+Each expert is split as a dense MLP is. Every device holds the whole router, and so chooses the same experts.
 """
 
 from dataclasses import replace
 from functools import lru_cache
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.spec import GROUP_UNIT, Cut, LayerSpec, ModelSpec, Module, Shard, Stack, held_as_floats
+from lora_cache.models.spec import (
+    GROUP_UNIT,
+    Cut,
+    LayerSpec,
+    MixtureSpec,
+    MlpSpec,
+    ModelSpec,
+    Module,
+    NormSpec,
+    Shard,
+    Stack,
+    held_as_floats,
+)
 
 
 def shard_spec(spec: ModelSpec, devices: int, rank: int = 0) -> ModelSpec:
@@ -21,7 +35,7 @@ def shard_spec(spec: ModelSpec, devices: int, rank: int = 0) -> ModelSpec:
     if devices not in (workable := workable_device_counts(spec)):
         raise InvalidArgumentError(
             f"--tensor-parallel {devices} does not divide this model, which has {spec.query_heads} query heads, "
-            f"{spec.kv_heads} KV heads and an MLP {spec.layers[0].mlp_down.inputs:,} wide. "
+            f"{spec.kv_heads} KV heads and an MLP {min(_mlp_widths(spec)):,} wide. "
             f"The values that work: {', '.join(map(str, workable))}."
         )
     return _shard_spec(spec, Shard(rank, devices, spec.vocab_size))
@@ -54,14 +68,26 @@ def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
         fused = (range(start + each.start, start + each.stop) for start, each in zip(starts, shares, strict=True))
         return (split_outputs(stack[0], *fused),)
 
+    def shard_mlp(mlp: MlpSpec) -> MlpSpec:
+        width = mlp.down.inputs
+        halves = (width,) * (1 + spec.gated)
+        fused_up = mlp.fused_up and split_stack((mlp.fused_up,), halves, 1)[0]
+        return MlpSpec(split_stack(mlp.up, halves, 1), split_inputs(mlp.down, share(width)), fused_up)
+
+    def shard_norm(norm: NormSpec | None, heads: int) -> NormSpec | None:
+        return replace(norm, first=share(heads, spec.head_size).start) if norm and norm.across_heads else norm
+
     def shard_layer(layer: LayerSpec) -> LayerSpec:
-        width = layer.mlp_down.inputs
+        layer = layer.with_mlps(shard_mlp)
+        if isinstance(mixture := layer.mlp, MixtureSpec):
+            router = split_outputs(mixture.router, range(mixture.router.outputs))
+            layer = replace(layer, mlp=replace(mixture, router=router))
         return replace(
             layer,
+            query_norm=shard_norm(layer.query_norm, spec.query_heads),
+            key_norm=shard_norm(layer.key_norm, spec.kv_heads),
             qkv=split_stack(layer.qkv, (spec.query_heads, spec.kv_heads, spec.kv_heads), spec.head_size),
             attention_out=split_inputs(layer.attention_out, share(spec.query_heads, spec.head_size)),
-            mlp_up=split_stack(layer.mlp_up, (width,) * (1 + spec.gated), 1),
-            mlp_down=split_inputs(layer.mlp_down, share(width)),
         )
 
     layers = tuple(map(shard_layer, spec.layers))
@@ -81,8 +107,12 @@ def _shard_spec(spec: ModelSpec, shard: Shard) -> ModelSpec:
     )
 
 
+def _mlp_widths(spec: ModelSpec) -> set[int]:
+    return {layer.mlps[0].down.inputs for layer in spec.layers}
+
+
 def workable_device_counts(spec: ModelSpec) -> list[int]:
-    widths = {spec.query_heads, *(layer.mlp_down.inputs for layer in spec.layers)}
+    widths = {spec.query_heads, *_mlp_widths(spec)}
     return [
         devices
         for devices in range(1, spec.query_heads + 1)

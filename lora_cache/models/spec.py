@@ -1,7 +1,7 @@
 """A model's shapes and names as plain data, all derived from config.json."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -10,6 +10,8 @@ Activation = Literal["silu", "gelu_tanh"]
 KV_SCALE_BYTES = 2
 # The size of every packed group is a multiple of this. A matrix whose groups would not be is held as plain floats.
 GROUP_UNIT = 32
+# An expert has four consecutive targets: its gate, its up projection, those two as one, and its down projection.
+EXPERT_TARGETS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,7 @@ class Module:
     row_order: tuple[int, ...] | None = None
     cut: "Cut | None" = None  # Only a module of a model's shard has a cut.
     packing: Packing | None = None  # A quantised module has one. The modules of a stack all have the same.
+    mixture_part: Literal["router", "expert"] | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,10 @@ class NormSpec:
     epsilon: float
     weight_offset: float = 0.0
     centred: bool = False
+    # A norm of the queries or the keys applies to each head alone, unless this is set. It then applies to all the heads
+    # as one vector of `size` values. A shard holds the whole weight, and its own heads start at value `first`.
+    across_heads: bool = False
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,35 +139,73 @@ class RopeSpec:
     # These are float32 values, and the angle is a float32 product, as in transformers.
     inverse_frequencies: tuple[float, ...]
     magnitude: float = 1.0  # This multiplies the cosine and the sine.
+    original_length: int = 0  # This is the length that the model was first trained for. Only the next two use it.
+    # With longrope, every position of a sequence that is longer than `original_length` uses these frequencies instead.
+    long_frequencies: tuple[float, ...] = ()
+    # The queries are multiplied by 1 + query_growth * ln(1 + position // original_length).
+    query_growth: float = 0.0
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    up: Stack  # A gated MLP has the gate here, and then the up projection.
+    down: Module
+    # An expert has this too. It is no matrix of the model, but the target of a LoRA whose one A serves all of `up`.
+    fused_up: Module | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureSpec:
+    """A mixture of experts, which takes the place of a layer's MLP.
+
+    A token goes through the `active` experts that have the largest router logits. Their outputs are summed, each
+    weighted by its share of the logits' softmax.
+    """
+
+    router: Module
+    path: str  # The modules of expert n are under "{path}.{n}".
+    experts: tuple[MlpSpec, ...]  # They are gated, have no biases, and all have the same shapes and packings.
+    active: int
+    renormalised: bool  # The softmax is over the chosen experts alone.
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    attention_norm: NormSpec
+    attention_norm: NormSpec | None
     qkv: Stack  # The outputs are all the query heads, then the keys, then the values.
-    query_norm: NormSpec | None = None  # This norm applies to each head, before RoPE.
+    query_norm: NormSpec | None = None  # This norm comes before RoPE.
     key_norm: NormSpec | None = None
     rope: RopeSpec | None
     window: int | None = None  # A token attends to itself and to the window - 1 tokens before it.
     attention_out: Module
     attention_post_norm: NormSpec | None = None  # This norm comes before the residual add.
-    mlp_norm: NormSpec
-    mlp_up: Stack  # A gated MLP has the gate here, and then the up projection.
-    mlp_down: Module
+    mlp_norm: NormSpec | None
+    mlp: MlpSpec | MixtureSpec
     mlp_post_norm: NormSpec | None = None
 
     @property
+    def mlps(self) -> tuple[MlpSpec, ...]:
+        """The layer's one MLP, or its experts."""
+        return self.mlp.experts if isinstance(self.mlp, MixtureSpec) else (self.mlp,)
+
+    @property
     def stacks(self) -> tuple[Stack, ...]:
-        return self.qkv, (self.attention_out,), self.mlp_up, (self.mlp_down,)
+        router = [(self.mlp.router,)] if isinstance(self.mlp, MixtureSpec) else []
+        return self.qkv, (self.attention_out,), *router, *(each for mlp in self.mlps for each in (mlp.up, (mlp.down,)))
 
     @property
     def modules(self) -> Stack:
-        return (*self.qkv, self.attention_out, *self.mlp_up, self.mlp_down)
+        return tuple(module for stack in self.stacks for module in stack)
 
     @property
     def norms(self) -> Iterator[NormSpec]:
-        optional = (self.query_norm, self.key_norm, self.attention_post_norm, self.mlp_post_norm)
-        return filter(None, (self.attention_norm, self.mlp_norm, *optional))
+        others = (self.query_norm, self.key_norm, self.attention_post_norm, self.mlp_post_norm)
+        return filter(None, (self.attention_norm, self.mlp_norm, *others))
+
+    def with_mlps(self, change: Callable[[MlpSpec], MlpSpec]) -> "LayerSpec":
+        if isinstance(self.mlp, MixtureSpec):
+            return replace(self, mlp=replace(self.mlp, experts=tuple(map(change, self.mlp.experts))))
+        return replace(self, mlp=change(self.mlp))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,9 +224,11 @@ class ModelSpec:
     embedding_multiplier: float = 1.0
     position_embedding: Module | None = None
     layers: tuple[LayerSpec, ...]
+    residual_multiplier: float = 1.0  # This multiplies what attention and the MLP add to the residual stream.
     final_norm: NormSpec
     head: Module
     tied_head: bool
+    logit_multiplier: float = 1.0  # This comes before the soft cap.
     logit_softcap: float | None = None
     weight_format: str | None = None  # This names the format of a quantised model, such as "int4" or "GPTQ int4".
     activations: Literal["exact", "int8"] = "exact"  # With int8, a packed matrix's input may be rounded to 8 bits.
@@ -207,9 +254,24 @@ class ModelSpec:
         return self.embedding.outputs
 
     @cached_property
+    def mixtures(self) -> tuple[MixtureSpec, ...]:
+        return tuple(layer.mlp for layer in self.layers if isinstance(layer.mlp, MixtureSpec))
+
+    @cached_property
+    def layer_modules(self) -> Stack:
+        return tuple(module for layer in self.layers for module in layer.modules)
+
+    @property
+    def modules(self) -> Stack:
+        """Every module that has a matrix, in the order of a forward pass."""
+        return self.embedding, *self.layer_modules, self.head
+
+    @cached_property
     def targets(self) -> Stack:
-        """Every module that an adapter may target, in the order of a forward pass."""
-        return (self.embedding, *(module for layer in self.layers for module in layer.modules), self.head)
+        """Every module that an adapter may target: `modules`, except that the experts' targets all come at the end."""
+        experts = (expert for mixture in self.mixtures for expert in mixture.experts)
+        last = (each for expert in experts for each in (*expert.up, expert.fused_up, expert.down) if each)
+        return *(each for each in self.modules if each.mixture_part != "expert"), *last
 
     @cached_property
     def target_index(self) -> dict[str, int]:
@@ -223,9 +285,9 @@ class ModelSpec:
     def norm_index(self) -> dict[str, int]:
         return {norm.path: index for index, norm in enumerate(self.norms)}
 
-    @property
+    @cached_property
     def weight_values(self) -> int:
-        modules = filter(None, (*self.targets[: -1 if self.tied_head else None], self.position_embedding))
+        modules = filter(None, (*self.modules[: -1 if self.tied_head else None], self.position_embedding))
         matrix_values = sum((module.inputs + module.has_bias) * module.outputs for module in modules)
         return matrix_values + sum(norm.size * (1 + norm.centred) for norm in self.norms)
 

@@ -40,6 +40,7 @@ class Batch:
     layouts: list[Layout]  # indexed by segment[LAYOUT]
     output_rows: Table  # the rows that get logits
     output_segments: Table  # as `segments`, over the output rows alone
+    long_rows: NDArray[np.bool_] | None = None  # for each row, `Span.is_long`; None if no span is long
 
 
 def in_batch_order(spans: Sequence[Span]) -> list[Span]:
@@ -62,10 +63,12 @@ def build_batch(spans: Sequence[Span], last_samples: Mapping[int, int] | None = 
     output_segments: list[int] = []
     block_tables, piece_tables = [], []
     layouts: dict[Layout, int] = {}
+    long_spans: list[bool] = []
     rows = blocks = pieces = 0
     for adapter, group in groupby(in_batch_order(spans), attrgetter("adapter")):
         first_row, first_output = rows, len(output_rows)
-        for request_id, tokens, first_position, block_table, _, outputs, _ in group:
+        for request_id, tokens, first_position, block_table, _, outputs, _, is_long in group:
+            long_spans.append(is_long)
             span_table += rows, len(tokens), first_position, blocks
             token_ids += tokens
             if tokens[0] == LAST_SAMPLE:
@@ -97,6 +100,7 @@ def build_batch(spans: Sequence[Span], last_samples: Mapping[int, int] | None = 
         layouts=list(layouts),
         output_rows=_table(output_rows),
         output_segments=_table(output_segments).reshape(-1, SEGMENT_COLUMNS),
+        long_rows=np.repeat(long_spans, span_array[:, ROW_COUNT]) if any(long_spans) else None,
     )
 
 

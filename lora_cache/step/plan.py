@@ -49,6 +49,7 @@ class Span(NamedTuple):
     adapter: PlacedAdapter | None
     output_rows: int  # logits are computed for this many of its last rows
     output: Output = Output.SAMPLE
+    is_long: bool = False  # Its sequence takes the long frequencies of a model with longrope.
 
     @property
     def end_position(self) -> int:

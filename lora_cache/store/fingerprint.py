@@ -19,7 +19,7 @@ def model_fingerprint(checkpoint: Checkpoint) -> str:
     """
     fingerprint = hashlib.sha256()
     with checkpoint.tensors() as tensors:
-        for module in checkpoint.spec.targets:
+        for module in checkpoint.spec.modules:
             matrix = stored(tensors, f"{module.path}.weight")
             saved = matrix.source if isinstance(matrix, QuantisedTensor) else matrix
             values = math.prod(saved.shape)

@@ -95,4 +95,4 @@ def uploaded_adapters(
 
 
 def _linear_modules(spec: ModelSpec) -> tuple[Module, ...]:
-    return spec.targets[1:-1]
+    return spec.layer_modules

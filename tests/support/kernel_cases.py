@@ -9,7 +9,7 @@ import random
 import statistics
 import zlib
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ from lora_cache.adapters.layout import ABSENT, Layout, LoraShape, SavedLayout, S
 from lora_cache.device import allocate_ram
 from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.reference import ReferenceKernels
-from lora_cache.models.spec import LayerSpec, ModelSpec, Module, NormSpec, RopeSpec
+from lora_cache.models.experts import mixture_spec
+from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Module, NormSpec, RopeSpec
 from lora_cache.step.batch import build_batch
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.step.plan import PlacedAdapter, Span
@@ -36,14 +37,23 @@ _NAN_BYTE = 0xFF  # NaN in every dtype, at any alignment
 
 def make_spec(
     *, hidden, heads, kv_heads, head_size, mlp, vocab, layers=2, gated=True, biased=(), rotated=None, windows=(None,),
-    head_norms=False, post_norms=False, centred=False, norm_offset=0.0, fused_qkv=False, **fields,
+    head_norms=False, post_norms=False, centred=False, norm_offset=0.0, fused_qkv=False, pre_norms=True,
+    across_heads=False, mixtures=(None,), rope=(), **fields,
 ):  # fmt: skip
-    """`biased` names modules ("q", "down"); `rotated` counts RoPE's frequencies; `windows` repeats over the layers."""
+    """`biased` names modules ("q", "down"); `rotated` counts RoPE's frequencies; `rope` has more of its fields.
+
+    `windows` and `mixtures` repeat over the layers. A mixture is the keywords of `mixture_spec`.
+    """
     rotated = head_size // 2 if rotated is None else rotated
     frequencies = tuple((10000.0 ** -(torch.arange(rotated) / max(rotated, 1))).tolist())
 
     def norm(path, size=hidden, present=True):
         return NormSpec(path, size, 1e-5, norm_offset, centred) if present else None
+
+    def head_norm(path, count):
+        if across_heads:
+            return replace(norm(path, count * head_size), across_heads=True)
+        return norm(path, head_size, head_norms)
 
     def layer(index):
         def module(name, inputs, outputs):
@@ -52,22 +62,21 @@ def make_spec(
         widths = {"q": heads * head_size, "k": kv_heads * head_size, "v": kv_heads * head_size}
         widths = {"qkv": sum(widths.values())} if fused_qkv else widths
         window = windows[index % len(windows)]
+        up = tuple(module(name, hidden, mlp) for name in (("gate", "up") if gated else ("up",)))
+        up = (module("gate_up", hidden, 2 * mlp),) if gated and fused_qkv else up
         return LayerSpec(
-            attention_norm=norm(f"layers.{index}.attention_norm"),
+            attention_norm=norm(f"layers.{index}.attention_norm", present=pre_norms),
             qkv=tuple(module(name, hidden, width) for name, width in widths.items()),
-            query_norm=norm(f"layers.{index}.query_norm", head_size, head_norms),
-            key_norm=norm(f"layers.{index}.key_norm", head_size, head_norms),
-            rope=RopeSpec(frequencies, 1.0 if window is None else 1.1) if rotated else None,
+            query_norm=head_norm(f"layers.{index}.query_norm", heads),
+            key_norm=head_norm(f"layers.{index}.key_norm", kv_heads),
+            rope=RopeSpec(frequencies, 1.0 if window is None else 1.1, **dict(rope)) if rotated else None,
             window=window,
             attention_out=module("o", heads * head_size, hidden),
             attention_post_norm=norm(f"layers.{index}.attention_post_norm", present=post_norms),
-            mlp_norm=norm(f"layers.{index}.mlp_norm"),
-            mlp_up=(
-                (module("gate_up", hidden, 2 * mlp),)
-                if gated and fused_qkv
-                else tuple(module(name, hidden, mlp) for name in (("gate", "up") if gated else ("up",)))
-            ),
-            mlp_down=module("down", mlp, hidden),
+            mlp_norm=norm(f"layers.{index}.mlp_norm", present=pre_norms),
+            mlp=mixture_spec(f"layers.{index}.router", f"layers.{index}.experts", hidden, mlp, **mixture)
+            if (mixture := mixtures[index % len(mixtures)])
+            else MlpSpec(up, module("down", mlp, hidden)),
             mlp_post_norm=norm(f"layers.{index}.mlp_post_norm", present=post_norms),
         )
 
@@ -101,6 +110,23 @@ SPECS = {
         rotated=0, centred=True, fused_qkv=True, activation="gelu_tanh", tied_head=True,
         position_embedding=Module("positions", 512, 32, stored_transposed=True),
     ),
+    # It has only norms after its blocks, as in OLMo, Granite's multipliers, longrope, and queries that grow.
+    "rare_features": make_spec(
+        hidden=40, heads=4, kv_heads=2, head_size=12, mlp=56, vocab=104, rotated=4, pre_norms=False, post_norms=True,
+        across_heads=True, residual_multiplier=0.6, logit_multiplier=0.7, embedding_multiplier=3.0,
+        rope={"original_length": 8, "long_frequencies": (0.5, 0.04, 0.003, 0.0002), "query_growth": 0.3},
+    ),
+}  # fmt: skip
+MIXTURE_SPECS = {
+    "experts": make_spec(
+        hidden=64, heads=4, kv_heads=2, head_size=16, mlp=32, vocab=128, residual_multiplier=0.8,
+        mixtures=({"count": 8, "active": 2, "renormalised": True},),
+    ),
+    # Nothing is aligned, and a dense layer lies between the two that have experts.
+    "odd_experts": make_spec(
+        hidden=37, heads=3, kv_heads=1, head_size=10, mlp=21, vocab=101, layers=3, post_norms=True,
+        mixtures=({"count": 5, "active": 3, "renormalised": False}, None),
+    ),
 }  # fmt: skip
 
 
@@ -125,14 +151,22 @@ def random_weights(spec, dtype):
 
 def plain_layout(spec, rank, names=None):
     """One rank on every module of every layer, or on those called `names`."""
-    paths = [each.path for each in spec.targets[1:-1] if names is None or each.path.rsplit(".", 1)[-1] in names]
+    paths = [each.path for each in spec.layer_modules if names is None or each.path.rsplit(".", 1)[-1] in names]
     return lay_out(spec, dict.fromkeys(paths, LoraShape(rank, 0.5)))
+
+
+def fused_layout(spec, rank):
+    """What PEFT's `target_parameters` gives: one LoRA of twice the rank on each expert's gate and up together."""
+    experts = [expert for mixture in spec.mixtures for expert in mixture.experts]
+    shapes = {each.path: LoraShape(rank, 0.5) for each in spec.modules[1:-1] if each.mixture_part != "expert"}
+    shapes |= {expert.fused_up.path: LoraShape(2 * rank, 0.5) for expert in experts}
+    return lay_out(spec, shapes | {expert.down.path: LoraShape(rank, 0.4) for expert in experts})
 
 
 def varied_layout(spec, ranks, seed=0):
     """The embedding, the head and most other modules, with ranks, scales, DoRA gains and biases that differ."""
     rng, shapes = random.Random(seed), {}
-    for module in spec.targets:
+    for module in spec.modules:
         if module in (spec.embedding, spec.head) or rng.random() < 0.8:
             shapes[module.path] = LoraShape(
                 rng.choice(ranks), rng.uniform(0.2, 0.8), has_gain=rng.random() < 0.5, has_bias=rng.random() < 0.5
@@ -157,7 +191,7 @@ def saved_layout(spec, added_tokens=0, labels=0):
     norms = tuple(place(size) if present and index % 3 else ABSENT for index, (size, present) in enumerate(vectors, 1))
     size, tail = spec.vocab_size + added_tokens, max(added_tokens, 0) + 8
     embedding, head = rows(size, tail), rows(labels, labels) if labels else rows(size, tail)
-    shapes = {each.path: LoraShape(index % 3, 0.5, has_bias=True) for index, each in enumerate(spec.targets, 1)}
+    shapes = {each.path: LoraShape(index % 3, 0.5, has_bias=True) for index, each in enumerate(spec.modules, 1)}
     return lay_out(spec, shapes, SavedLayout(values, norms, embedding, head, size, labels))
 
 
@@ -201,6 +235,20 @@ def saved_requests(spec, decode_steps=1):
     return [Request(each, count, decode_steps) for each, count in zip(adapters, (2, 18, 1, 3, 1), strict=True)]
 
 
+def expert_requests(spec):
+    """Each form of LoRA on experts, beside an adapter that leaves them alone and the base model."""
+    fused, high_rank = (RandomAdapter(fused_layout(spec, rank)) for rank in (3, 17))
+    return [
+        Request(fused, LIMITS.max_batch_tokens + 5),
+        Request(None, 3),
+        Request(RandomAdapter(plain_layout(spec, 5)), 9),
+        Request(RandomAdapter(varied_layout(spec, (1, 3, 8, 18))), 6),
+        Request(RandomAdapter(plain_layout(spec, 4, names=("q", "v"))), 2),
+        Request(high_rank, 1),
+        Request(fused, 2),
+    ]
+
+
 class Workload:
     """Requests placed at scattered offsets from `first_byte` on, and cut into steps of chunked prefill and decode."""
 
@@ -224,8 +272,9 @@ class Workload:
             return array("q", itertools.islice(remaining, count))
 
         placed = {adapter: PlacedAdapter(adapter.layout, take(len(pieces[adapter]))) for adapter in adapters}
+        has_longrope = any(layer.rope and layer.rope.long_frequencies for layer in spec.layers)
         spans = [
-            Span(index, [], 0, take(count), placed.get(request.adapter), 0)
+            Span(index, [], 0, take(count), placed.get(request.adapter), 0, is_long=has_longrope and index % 2 == 0)
             for index, (request, count) in enumerate(zip(requests, block_counts, strict=True))
         ]
         self.steps = list(self._schedule(spec, requests, spans, limits))

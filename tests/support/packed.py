@@ -38,8 +38,8 @@ def packed_spec(spec, name):
         return tuple(packed(module, module.inputs) for module in modules)
 
     def layer(old):
-        out, down = stack(old.attention_out, old.mlp_down)
-        return replace(old, qkv=stack(*old.qkv), attention_out=out, mlp_up=stack(*old.mlp_up), mlp_down=down)
+        new = replace(old, qkv=stack(*old.qkv), attention_out=stack(old.attention_out)[0])
+        return new.with_mlps(lambda mlp: replace(mlp, up=stack(*mlp.up), down=stack(mlp.down)[0]))
 
     embedding, head = (packed(end, spec.hidden_size, gathers=False) for end in (spec.embedding, spec.head))
     return replace(spec, weight_format=name, embedding=embedding, head=head, layers=tuple(map(layer, spec.layers)))

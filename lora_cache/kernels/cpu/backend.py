@@ -15,14 +15,15 @@ from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.device import allocate_ram
 from lora_cache.kernels.collectives import gathering_bytes, summing_bytes, with_own_tokens
 from lora_cache.kernels.cpu import records
-from lora_cache.kernels.cpu.attention import attention_scratch_bytes, span_tile_tokens
+from lora_cache.kernels.cpu.attention import span_tile_tokens
 from lora_cache.kernels.cpu.packed import in_panels, pack_panels, packed_kernels, prepared_words
 from lora_cache.kernels.cpu.primitives import MARKERS
-from lora_cache.kernels.cpu.product import PRODUCT_SCRATCH_BYTES
 from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
+from lora_cache.kernels.cpu.rotations import Rotations
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
-from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm, with_known_tokens
+from lora_cache.kernels.cpu.workspace import buffer_bytes, round_up, scratch_bytes, stride
+from lora_cache.kernels.interface import Attention, Kernels, Linear, Mixture, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, has_saved_modules, saved_norm_tables
 from lora_cache.machine import usable_cores
 from lora_cache.models.formats.packed import PackedMatrix
@@ -58,10 +59,10 @@ class CpuKernels(Kernels[Rows]):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits, arena: Tensor) -> None:
         super().__init__(spec, dtype, limits, arena)
         self._threads = min(max(1, usable_cores() // spec.devices), MAX_THREADS)
-        self._buffers = {name: allocate_ram(4 * size) for name, size in _buffer_values(spec, limits).items()}
-        self._scratch = allocate_ram(self._threads * _scratch_bytes(spec))
+        self._buffers = {name: allocate_ram(size) for name, size in buffer_bytes(spec, limits).items()}
+        self._scratch = allocate_ram(self._threads * scratch_bytes(spec))
         self._marker = np.zeros(0, MARKERS[str(dtype).removeprefix("torch.")])
-        self._rotations: dict[RopeSpec, tuple[NDArray[np.float32], NDArray[np.float32]]] = {}
+        self._rotations: dict[RopeSpec, Rotations] = {}
         self._recorded: list[NDArray[Any]] = []
         self._slab = allocate_ram(0)  # what is left of the memory that small matrices share
         self._sums: list[Sum] = []
@@ -74,13 +75,13 @@ class CpuKernels(Kernels[Rows]):
         tables = limits.max_spans * (8 * -(-limits.max_model_len // BLOCK_TOKENS) + 64)
         sampling = _SAMPLING_BYTES_PER_TOKEN_ID * (spec.whole_vocab_size + MAX_ADDED_TOKENS)
         # Scratch for the most threads, so that the figure is the same on every machine.
-        scratch = MAX_THREADS * _scratch_bytes(spec) + SAVED_HEAD_BYTES
+        scratch = MAX_THREADS * scratch_bytes(spec) + SAVED_HEAD_BYTES
         collectives = gathering_bytes(spec, limits) + summing_bytes(spec, limits)
-        return 4 * sum(_buffer_values(spec, limits).values()) + rotations + tables + sampling + scratch + collectives
+        return sum(buffer_bytes(spec, limits).values()) + rotations + tables + sampling + scratch + collectives
 
     def load_matrix(self, weight: Tensor) -> Tensor:
         outputs, inputs = weight.shape
-        panels = _round_up(outputs, WIDE * PANEL_COLUMNS) // PANEL_COLUMNS
+        panels = round_up(outputs, WIDE * PANEL_COLUMNS) // PANEL_COLUMNS
         memory = self._allocate_weights(panels * inputs * PANEL_COLUMNS * self.dtype.itemsize)
         packed = memory.view(self.dtype).view(panels, inputs, PANEL_COLUMNS)
         pack_panels(weight, packed)
@@ -103,13 +104,17 @@ class CpuKernels(Kernels[Rows]):
             int8_kv=spec.int8_kv,
             gated=spec.gated,
             gelu=spec.activation == "gelu_tanh",
+            devices=spec.devices,
             threads=self._threads,
             scratch=self._scratch.data_ptr(),
-            scratch_bytes=_scratch_bytes(spec),
+            scratch_bytes=scratch_bytes(spec),
             attention_scale=spec.attention_scale,
             attention_softcap=spec.attention_softcap or 0,
             logit_softcap=spec.logit_softcap or 0,
             embedding_multiplier=spec.embedding_multiplier,
+            residual_multiplier=spec.residual_multiplier,
+            logit_multiplier=spec.logit_multiplier,
+            routing=tuple(self._buffers[name].data_ptr() for name in records.ROUTING.names or ()),
         )
         logger.info("Preparing the CPU kernels. The first start for each dtype compiles them")
         self._run_phases = phase_runner()
@@ -130,9 +135,8 @@ class CpuKernels(Kernels[Rows]):
         if self.spec.shard:
             batch, foreign_rows = with_own_tokens(batch, self.spec.shard)
         rows, spans = len(batch.token_ids), batch.spans
-        for rope, (frequencies, table) in self._rotations.items():
-            angles = batch.positions.astype(np.float32)[:, None] * frequencies
-            table[:rows, 0], table[:rows, 1] = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
+        for rotations in self._rotations.values():
+            rotations.fill(batch)
         first_blocks = spans[:, FIRST_BLOCK].repeat(spans[:, ROW_COUNT])
         group = self.spec.query_heads // self.spec.kv_heads
         span_tiles = _cut(spans, span_tile_tokens(group), FIRST_ROW, FIRST_POSITION)
@@ -146,7 +150,7 @@ class CpuKernels(Kernels[Rows]):
             tiles, row_tiles = _cut(segments, LORA_TILE_ROWS, FIRST_ROW), np.full(count, -1, np.int64)
             for index, (first_row, tile_rows) in enumerate(tiles[:, [FIRST_ROW, ROW_COUNT]].tolist()):
                 row_tiles[first_row : first_row + tile_rows] = index
-            return count, address(tiles), len(tiles), address(row_tiles), norm_starts
+            return count, address(tiles), len(tiles), address(row_tiles), norm_starts, 0, 0
 
         saved_embeddings, norm_offsets, all_starts, output_starts = list(map(address, saved_tables)) or (0, 0, 0, 0)
         layouts = [(address(layout.modules), address(layout.scales)) for layout in batch.layouts]
@@ -182,7 +186,7 @@ class CpuKernels(Kernels[Rows]):
         buffers = {"source": (x.data_ptr(), x.stride(0)), "target": (y.data_ptr(), outputs)}
         linear = weight.data_ptr(), 0, inputs, outputs, 0, 0, 0
         phase = _filled(records.PHASE, kind=records.SAVED_HEAD, linear=linear, **buffers)
-        self._launch(phase, _filled(self._constants, all=(len(x), 0, 0, 0, 0)))
+        self._launch(phase, _filled(self._constants, all=(len(x), 0, 0, 0, 0, 0, 0)))
         return y
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:
@@ -202,28 +206,29 @@ class CpuKernels(Kernels[Rows]):
         hidden = self._rows("hidden", self.spec.hidden_size, is_output=False)
         positions = self._address(None if position_embedding is None else position_embedding.contiguous())
         self._linear(records.FINISH_EMBED, None, embedding, target=hidden[:2], position_embedding=positions)
-        if self.spec.shard:
-            self._record_sum("hidden", is_output=False, is_embedding=True)
+        self._record_sum("hidden", self.spec.hidden_size, is_output=False, is_embedding=True)
         return hidden
 
-    def normalise(self, hidden: Rows, norm: Norm) -> Rows:
-        normed = self._rows("normed", norm.spec.size, hidden.is_output)
+    def normalise(self, hidden: Rows, norm: Norm | None) -> Rows:
+        normed = self._rows("normed", self.spec.hidden_size, hidden.is_output)
         self._record(
             records.NORMALISE, hidden.is_output, hidden=hidden[:2], second_norm=self._norm(norm), target=normed[:2]
         )
         return normed
 
     def project_qkv(self, x: Rows, linear: Linear, attention: Attention) -> Rows:
-        rotations, rotated = 0, 0
+        fields: dict[str, Any] = {"layer": attention.layer}
+        fields |= {"first_norm": self._norm(attention.query_norm), "second_norm": self._norm(attention.key_norm)}
         if (rope := attention.rope) is not None:
-            rotated = len(rope.inverse_frequencies)
-            table = np.empty((self.limits.max_batch_tokens, 2, rotated), np.float32)
-            _, table = self._rotations.setdefault(rope, (np.array(rope.inverse_frequencies, np.float32), table))
-            rotations = table.ctypes.data
-        norms = {"first_norm": self._norm(attention.query_norm), "second_norm": self._norm(attention.key_norm)}
-        return self._linear(
-            records.FINISH_QKV, x, linear, layer=attention.layer, rotations=rotations, rotated=rotated, **norms
-        )
+            rotations = self._rotations.setdefault(rope, Rotations(rope, self.limits.max_batch_tokens))
+            fields |= {"rotations": rotations.table.ctypes.data, "rotated": len(rope.inverse_frequencies)}
+        if not (attention.query_norm and attention.query_norm.spec.across_heads):
+            return self._linear(records.FINISH_QKV, x, linear, **fields)
+        squares = self._rows("squares", 2, is_output=False)
+        heads = self._linear(records.FINISH_SQUARES, x, linear, target=squares[:2])
+        self._record_sum("squares", 2, is_output=False)
+        self._record(records.FINISH_QKV, False, source=squares[:2], product=heads[:2], **fields)
+        return heads
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
         attended = self._rows("attended", self.spec.query_heads * self.spec.head_size, is_output=False)
@@ -238,18 +243,30 @@ class CpuKernels(Kernels[Rows]):
         self._linear(records.FINISH_UP, x, linear, target=activated[:2])
         return activated
 
-    def project_residual(self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm) -> Rows:
-        normed = self._rows("normed", norm.spec.size, x.is_output)
-        norms = {"first_norm": self._norm(post_norm), "second_norm": self._norm(norm)}
-        fields = {"hidden": hidden[:2], "target": normed[:2], **norms}
+    def project_residual(
+        self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm | None
+    ) -> Rows:
         if self.spec.shard:
-            partial = self._linear(records.FINISH_PARTIAL, x, linear)
-            self._record_sum("product", x.is_output)
-            nothing_left = 0, 0, 0, linear.outputs, 0, 0, 0  # no bias and no modules: they are in the sum
-            self._record(records.FINISH_RESIDUAL, x.is_output, linear=nothing_left, product=partial[:2], **fields)
-        else:
-            self._linear(records.FINISH_RESIDUAL, x, linear, **fields)
-        return normed
+            self._linear(records.FINISH_PARTIAL, x, linear)
+            return self._add_residual("product", post_norm, hidden, norm)
+        self._linear(records.FINISH_RESIDUAL, x, linear, **self._residual_fields(post_norm, hidden, norm))
+        return self._rows("normed", self.spec.hidden_size, x.is_output)
+
+    def mix_experts(self, x: Rows, mixture: Mixture, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
+        size, spec, up, down = self.spec.hidden_size, mixture.spec, mixture.up, mixture.down
+        routing = len(spec.experts), spec.active, spec.renormalised, size
+        paired, activated = (
+            self._rows("paired", size, x.is_output),
+            self._rows("activated", down[0].inputs, x.is_output),
+        )
+        self._linear(records.FINISH_ROUTER, x, mixture.router, mixture=routing)
+        self._record(records.GROUP, x.is_output, mixture=routing)
+        self._record(records.SCATTER, x.is_output, mixture=routing, source=x[:2], target=paired[:2])
+        self._linear(records.FINISH_UP, paired, *up, mixture=routing, target=activated[:2])
+        outputs = self._linear(records.FINISH_PARTIAL, activated, *down, mixture=routing)
+        # The experts have read their inputs, so that buffer can take the sums.
+        self._record(records.MIX, x.is_output, mixture=routing, source=outputs[:2], target=paired[:2])
+        return self._add_residual("paired", post_norm, hidden, norm)
 
     def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         def keep(source: Rows, name: str) -> Rows:
@@ -262,20 +279,45 @@ class CpuKernels(Kernels[Rows]):
     def project_logits(self, x: Rows, linear: Linear) -> Rows:
         return self._linear(records.FINISH_LOGITS, x, linear)
 
-    def _linear(self, finish: int, x: Rows | None, linear: Linear, **fields: Any) -> Rows:
-        """Records the product, or without `x` the look-up, and then the phase that finishes it."""
-        is_output = x is not None and x.is_output
-        product, delta = (self._rows(name, linear.outputs, is_output) for name in ("product", "delta"))
-        weight, bias, widths = map(self._address, (linear.weight, linear.bias, torch.tensor(linear.widths)))
+    def _add_residual(self, buffer: str, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
+        """Records the end of a block whose update lies in `buffer`, complete except for the sum over the devices."""
+        size, is_output = self.spec.hidden_size, hidden.is_output
+        self._record_sum(buffer, size, is_output)
+        nothing_left = 0, 0, 0, size, 0, 0, 0  # no bias and no modules
+        update, fields = self._rows(buffer, size, is_output), self._residual_fields(post_norm, hidden, norm)
+        self._record(records.FINISH_RESIDUAL, is_output, linear=nothing_left, product=update[:2], **fields)
+        return self._rows("normed", size, is_output)
+
+    def _residual_fields(self, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> dict[str, Any]:
+        norms = {"first_norm": self._norm(post_norm), "second_norm": self._norm(norm)}
+        return {
+            "hidden": hidden[:2],
+            "target": self._rows("normed", self.spec.hidden_size, hidden.is_output)[:2],
+            **norms,
+        }
+
+    def _linear(self, finish: int, x: Rows | None, *linears: Linear, **fields: Any) -> Rows:
+        """Records the product, or without `x` the look-up, and then the phase that finishes it.
+
+        `linears` is one stack, or the same stack of each of a mixture's experts.
+        """
+        linear, is_output = linears[0], x is not None and x.is_output
+        weights = [self._packed_record(each.packed) if each.packed else self._address(each.weight) for each in linears]
+        widths, experts = linear.widths, {}
+        if self.spec.targets[linear.first_target].mixture_part == "expert":
+            experts = {"expert_weights": self._address(torch.tensor(weights)), "mixture": fields.pop("mixture")}
+            widths += (linear.outputs,) * (len(widths) > 1)  # This is the target that spans the gate and the up.
+        product, delta = self._rows("product", linear.outputs, is_output), self._rows("delta", sum(widths), is_output)
         functions = 0, 0, 0
         if matrix := linear.packed:
-            weight = self._packed_record(matrix)
             functions = packed_kernels(matrix.packing, self.spec.rounds_inputs(matrix.packing))[:3]
+        modules = linear.first_target, len(widths), self._address(torch.tensor(widths))
         shared = {
             "packed": functions,
-            "linear": (weight, bias, linear.inputs, linear.outputs, linear.first_target, len(linear.widths), widths),
+            "linear": (weights[0], self._address(linear.bias), linear.inputs, linear.outputs, *modules),
             "product": product[:2],
             "delta": delta[:2],
+            **experts,
         }
         if x is None:
             self._record(records.LOOK_UP, is_output, **shared)
@@ -283,7 +325,7 @@ class CpuKernels(Kernels[Rows]):
             prepared = x
             if matrix and (words := prepared_words(self.spec, matrix.packing)):
                 prepared = self._rows("prepared", words, is_output)
-                alone = {"linear": (weight, 0, 0, 0, 0, 0, 0), "packed": functions}
+                alone = {"linear": (weights[0], 0, 0, 0, 0, 0, 0), "packed": functions, **experts}
                 self._record(records.PREPARE_INPUT, is_output, source=x[:2], target=prepared[:2], **alone)
             self._record(records.PRODUCT, is_output, source=x[:2], prepared=prepared[:2], **shared)
         self._record(finish, is_output, **shared, **fields)
@@ -299,26 +341,27 @@ class CpuKernels(Kernels[Rows]):
         """Cuts zeroed bytes from a slab. A small matrix that had a mapping of its own would get no huge pages."""
         if len(self._slab) < size_bytes:
             self._slab = allocate_ram(max(size_bytes, _SLAB_BYTES))
-        taken, self._slab = self._slab[:size_bytes], self._slab[_round_up(size_bytes, 64) :]
+        taken, self._slab = self._slab[:size_bytes], self._slab[round_up(size_bytes, 64) :]
         return taken
 
     def _record(self, kind: int, is_output: bool, **fields: Any) -> None:
         self._recorded.append(_filled(records.PHASE, kind=kind, is_output=is_output, **fields))
 
-    def _record_sum(self, buffer: str, is_output: bool, *, is_embedding: bool = False) -> None:
-        self._sums.append(Sum(len(self._recorded), self._view(buffer, self.spec.hidden_size), is_output, is_embedding))
+    def _record_sum(self, buffer: str, columns: int, is_output: bool, *, is_embedding: bool = False) -> None:
+        if self.spec.shard:
+            self._sums.append(Sum(len(self._recorded), self._view(buffer, columns), is_output, is_embedding))
 
     def _view(self, buffer: str, columns: int) -> Tensor:
-        return self._buffers[buffer].view(torch.float32).unfold(0, columns, _stride(columns))
+        return self._buffers[buffer].view(torch.float32).unfold(0, columns, stride(columns))
 
     def _rows(self, buffer: str, columns: int, is_output: bool) -> Rows:
-        return Rows(self._buffers[buffer].data_ptr(), _stride(columns), is_output)
+        return Rows(self._buffers[buffer].data_ptr(), stride(columns), is_output)
 
     def _norm(self, norm: Norm | None) -> tuple[float, ...]:
         if norm is None:
-            return 0, 0, 0, 0, 0, 0
+            return 0, 0, self.spec.hidden_size, 0, 0, 0, 0  # A row is still copied, at this size.
         spec, weight, bias = norm.spec, self._address(norm.weight), self._address(norm.bias)
-        return weight, bias, spec.size, norm.index, spec.epsilon, spec.weight_offset
+        return weight, bias, spec.size, norm.index, spec.first, spec.epsilon, spec.weight_offset
 
     def _address(self, tensor: Tensor | None) -> int:
         self._kept_alive.append(tensor)
@@ -354,42 +397,3 @@ def _cut(ranges: Table, most_rows: int, *advancing_columns: int) -> Table:
     tiles[:, advancing_columns] += skipped[:, None]
     tiles[:, ROW_COUNT] = np.minimum(tiles[:, ROW_COUNT] - skipped, most_rows)
     return tiles
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def _stride(columns: int) -> int:
-    """Room for any processor's widest tile to spill, and an odd number of cache lines so that rows do not clash."""
-    return _round_up(columns, 128) + 16
-
-
-def _widest_stack(spec: ModelSpec) -> int:
-    stacks = (stack for layer in spec.layers for stack in (layer.qkv, layer.mlp_up))
-    return max(spec.hidden_size, *(sum(module.outputs for module in stack) for stack in stacks))
-
-
-def _buffer_values(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
-    tokens, outputs = limits.max_batch_tokens, limits.max_output_rows
-    hidden, attended = _stride(spec.hidden_size), _stride(spec.query_heads * spec.head_size)
-    product = max(tokens * _stride(_widest_stack(spec)), outputs * _stride(spec.vocab_size))
-    packings = [module.packing for module in spec.targets[1:] if module.packing]
-    # No processor's form of a prepared input is larger than its floats, so the figure is the same on every machine.
-    prepared = max((packing.columns for packing in packings if prepared_words(spec, packing)), default=0)
-    return {
-        "prepared": tokens * _stride(prepared) if prepared else 0,
-        "hidden": tokens * hidden,
-        "normed": tokens * hidden,
-        "attended": tokens * attended,
-        "activated": tokens * _stride(max(layer.mlp_down.inputs for layer in spec.layers)),
-        "product": product,
-        "delta": max(product, outputs * _stride(spec.vocab_size + MAX_ADDED_TOKENS)),
-        "output_hidden": outputs * hidden,
-        "output_attended": outputs * attended,
-    }
-
-
-def _scratch_bytes(spec: ModelSpec) -> int:
-    attention = attention_scratch_bytes(spec.query_heads // spec.kv_heads, spec.head_size)
-    return _round_up(max(attention, PRODUCT_SCRATCH_BYTES), 4096)

@@ -11,9 +11,19 @@ from numpy.typing import NDArray
 
 from lora_cache.kernels.cpu.attention import run_attention
 from lora_cache.kernels.cpu.epilogues import finish_row
-from lora_cache.kernels.cpu.primitives import codes, fetch_and_add, integers, load_shared, stored, yield_core
+from lora_cache.kernels.cpu.experts import PHASE_BYTES, group_at, group_pairs, group_phase, group_slots, group_tasks
+from lora_cache.kernels.cpu.primitives import (
+    Pointer,
+    codes,
+    fetch_and_add,
+    integers,
+    kernel,
+    load_shared,
+    stored,
+    yield_core,
+)
 from lora_cache.kernels.cpu.product import product_tasks, run_product
-from lora_cache.kernels.cpu.records import ATTEND, LOOK_UP, PRODUCT, SAVED_HEAD
+from lora_cache.kernels.cpu.records import ATTEND, GROUP, LOOK_UP, PRODUCT, SAVED_HEAD, Record
 from lora_cache.kernels.cpu.sgmv import multiply_saved_rows, saved_head_tasks
 
 COUNTER_STRIDE = 8  # Each counter gets its own cache line.
@@ -42,6 +52,43 @@ def compile_cached(function: Callable[..., Any], *signature: str, nogil: bool = 
         return numba.njit(*signature, **options)(function)
 
 
+@kernel
+def _count_tasks(phase: Record, step: Record, rows: Record) -> int:
+    if phase.kind == PRODUCT or phase.kind == LOOK_UP:
+        return product_tasks(phase, rows.count)
+    if phase.kind == SAVED_HEAD:
+        return saved_head_tasks(phase)
+    if phase.kind == GROUP:
+        return int(min(1, rows.count))
+    return int(step.span_tile_count * step.kv_heads if phase.kind == ATTEND else rows.count)
+
+
+@kernel
+def _run_task(phase: Record, step: Record, rows: Record, task: int, tasks: int, arena: Pointer, scratch: int) -> None:
+    first, end = task, task + 1
+    if phase.expert_weights:  # The task is a share of one group's own tasks.
+        shares = group_tasks(phase, step, rows)
+        rows, share = group_at(step, task // shares), task % shares
+        if not rows.count:
+            return
+        phase = group_phase(phase, rows, scratch + step.scratch_bytes - PHASE_BYTES)
+        tasks = _count_tasks(phase, step, rows)
+        first, end = tasks * share // shares, tasks * (share + 1) // shares
+    for own in range(first, end):
+        if phase.kind == PRODUCT or phase.kind == LOOK_UP:
+            run_product(phase, step, rows, own, tasks, arena, scratch)
+        elif phase.kind == ATTEND and step.int8_kv:
+            run_attention(phase, step, own, codes(step.arena), scratch)
+        elif phase.kind == ATTEND:
+            run_attention(phase, step, own, arena, scratch)
+        elif phase.kind == SAVED_HEAD:
+            multiply_saved_rows(phase, rows.count, own, arena, scratch)
+        elif phase.kind == GROUP:
+            group_pairs(phase, step, rows)
+        else:
+            finish_row(phase, step, rows, own, arena)
+
+
 @cache
 def phase_runner() -> RunPhases:
     digest = sources_digest()
@@ -61,13 +108,10 @@ def phase_runner() -> RunPhases:
         for index in range(len(phases)):
             phase = phases[index]
             rows = step.outputs if phase.is_output else step.all
-            multiplies = phase.kind == PRODUCT or phase.kind == LOOK_UP
-            if multiplies:
-                tasks = product_tasks(phase, rows.count)
-            elif phase.kind == SAVED_HEAD:
-                tasks = saved_head_tasks(phase)
+            if phase.expert_weights:
+                tasks = group_slots(phase, rows) * group_tasks(phase, step, rows)
             else:
-                tasks = step.span_tile_count * step.kv_heads if phase.kind == ATTEND else rows.count
+                tasks = _count_tasks(phase, step, rows)
             taken = integers(counters.ctypes.data) + index * (threads + 1) * COUNTER_STRIDE
             finished, own_tasks = taken + threads * COUNTER_STRIDE, 0
             for turn in range(threads):
@@ -78,16 +122,7 @@ def phase_runner() -> RunPhases:
                     task = first + fetch_and_add(counter, 1)
                     if task >= end:
                         break
-                    if multiplies:
-                        run_product(phase, step, rows, task, tasks, arena, scratch)
-                    elif phase.kind == ATTEND and step.int8_kv:
-                        run_attention(phase, step, task, codes(step.arena), scratch)
-                    elif phase.kind == ATTEND:
-                        run_attention(phase, step, task, arena, scratch)
-                    elif phase.kind == SAVED_HEAD:
-                        multiply_saved_rows(phase, rows.count, task, arena, scratch)
-                    else:
-                        finish_row(phase, step, rows, task, arena)
+                    _run_task(phase, step, rows, task, tasks, arena, scratch)
                     own_tasks += 1
             if own_tasks:
                 fetch_and_add(finished, own_tasks)

@@ -12,6 +12,9 @@ NORMALISE = 9
 FINISH_PARTIAL = 10  # adds the adapter and the bias, and leaves the row to be summed over the devices
 PREPARE_INPUT = 11  # rounds or reorders the input of a quantised matrix
 SAVED_HEAD = 12  # multiplies by rows of a head that an adapter has saved
+FINISH_SQUARES = 13  # as FINISH_PARTIAL, and also sums the squares of the queries and of the keys
+# These are the phases of a mixture that are not an MLP's. experts.py describes them.
+FINISH_ROUTER, GROUP, SCATTER, MIX = range(14, 18)
 
 
 def _record(integers: str, reals: str = "", **nested: np.dtype[Any]) -> np.dtype[Any]:
@@ -22,7 +25,8 @@ def _record(integers: str, reals: str = "", **nested: np.dtype[Any]) -> np.dtype
 # Rows of float32, `stride` values apart.
 BUFFER = _record("address stride")
 # A `weight` of zero means that there is no norm, and a `bias` of zero that it is not centred.
-NORM = _record("weight bias size index", "epsilon weight_offset")
+# `first` is for a norm across heads, as in `NormSpec`.
+NORM = _record("weight bias size index first", "epsilon weight_offset")
 # `widths` is a table with one entry for each of the `modules`.
 LINEAR = _record("weight bias inputs outputs first_target modules widths")
 # A quantised matrix. Its `LINEAR.weight` is the address of this record.
@@ -30,8 +34,12 @@ PACKED = _record("codes scales zeros order groups")
 # The addresses of its functions in packed.py. They are zero for a matrix of floats.
 PACKED_KERNELS = _record("multiply prepare_input read_row")
 
+MIXTURE = _record("experts active renormalised hidden")
+
+# A phase that has `expert_weights`, a table of each expert's `LINEAR.weight`, runs once for each group of pairs.
 PHASE = _record(
-    "kind is_output layer window rotations rotated position_embedding",
+    "kind is_output layer window rotations rotated position_embedding expert_weights",
+    mixture=MIXTURE,
     linear=LINEAR,
     packed=PACKED_KERNELS,
     source=BUFFER,
@@ -47,15 +55,20 @@ PHASE = _record(
 # Either all the rows of the batch, or the output ones. `tiles` are segments cut to at most LORA_TILE_ROWS rows;
 # `row_tiles` gives each row's tile, or -1 for a row of the base model. `norm_starts` is zero in a step that has no
 # saved modules, as are `norm_offsets` and `saved_embeddings` below. kernels/saved.py describes the three.
-ROW_SET = _record("count tiles tile_count row_tiles norm_starts")
+# A group of pairs is a row set too, and only it uses the last two fields.
+ROW_SET = _record("count tiles tile_count row_tiles norm_starts expert first_pair")
+# For each pair, in the order of the rows, `choices` has its expert, `weights` its weight and `places` its place in the
+# sorted order. `groups` holds row sets, whose tables are parts of `tiles` and `row_tiles`. `ends` is for the sort.
+ROUTING = _record("choices weights places groups tiles row_tiles ends")
 
 STEP = _record(
     # The same in every step:
-    "arena query_heads kv_heads head_size int8_kv gated gelu threads scratch scratch_bytes "
+    "arena query_heads kv_heads head_size int8_kv gated gelu devices threads scratch scratch_bytes "
     # `layouts` holds the addresses of each layout's modules and scales; `row_blocks` each row's KV block.
     "token_ids positions row_blocks block_offsets piece_offsets layouts output_rows span_tiles span_tile_count "
     "norm_offsets saved_embeddings",
-    "attention_scale attention_softcap logit_softcap embedding_multiplier",
+    "attention_scale attention_softcap logit_softcap embedding_multiplier residual_multiplier logit_multiplier",
+    routing=ROUTING,
     all=ROW_SET,
     outputs=ROW_SET,
 )

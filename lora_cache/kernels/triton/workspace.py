@@ -31,7 +31,7 @@ _ROUNDING_BYTES_PER_LAYER = 4 * 2 * _MIB  # torch rounds each matrix up to 2 MiB
 def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> dict[str, tuple[int, torch.dtype]]:
     rows, outputs = limits.max_batch_tokens, limits.max_output_rows
     hidden, queries = spec.hidden_size, spec.query_heads * spec.head_size
-    stacks = [stack for layer in spec.layers for stack in (layer.qkv, layer.mlp_up)]
+    stacks = [stack for layer in spec.layers for stack in (layer.qkv, layer.mlps[0].up)]
     widest = max(hidden, *(sum(module.outputs for module in stack) for stack in stacks))
     is_shard = spec.shard is not None
     keeps_updates = is_shard or any(layer.attention_post_norm or layer.mlp_post_norm for layer in spec.layers)
@@ -53,7 +53,7 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "attended": (rows * queries, dtype),
         "split_sums": (split_heads * spec.head_size, torch.float32),
         "split_weights": (split_heads * 2, torch.float32),
-        "activated": (rows * max(layer.mlp_down.inputs for layer in spec.layers), dtype),
+        "activated": (rows * max(layer.mlps[0].down.inputs for layer in spec.layers), dtype),
         "output_attended": (outputs * queries, dtype),
         "output_hidden": (outputs * hidden, torch.float32),
         "logits": (outputs * (spec.vocab_size + MAX_ADDED_TOKENS), torch.float32),
@@ -71,7 +71,7 @@ def _unpacking(stack: Stack, dtype: torch.dtype) -> tuple[int, int]:
 
 
 def _multiplied(spec: ModelSpec) -> list[Stack]:
-    layers = [(layer.qkv, (layer.attention_out,), layer.mlp_up, (layer.mlp_down,)) for layer in spec.layers]
+    layers = [(layer.qkv, (layer.attention_out,), layer.mlps[0].up, (layer.mlps[0].down,)) for layer in spec.layers]
     return [*(stack for stacks in layers for stack in stacks), (spec.head,)]
 
 

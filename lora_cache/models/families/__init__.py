@@ -1,10 +1,10 @@
 """Each family turns a config.json into a `ModelSpec`, with the defaults that transformers gives missing fields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.families import gemma, gpt2, internlm2, llama, mistral, phi3, qwen
+from lora_cache.models.families import gemma, gpt2, granite, internlm2, llama, mistral, mixtral, phi3, qwen
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.spec import ModelSpec
 
@@ -20,7 +20,13 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], Callable[[Fields], ModelSpec]]] =
     "phi3": ("Phi3ForCausalLM", phi3.DEFAULTS, phi3.spec),
     "internlm2": ("InternLM2ForCausalLM", internlm2.DEFAULTS, internlm2.spec),
     "gpt2": ("GPT2LMHeadModel", gpt2.DEFAULTS, gpt2.spec),
+    "granite": ("GraniteForCausalLM", granite.DEFAULTS, granite.spec),
+    "granitemoe": ("GraniteMoeForCausalLM", granite.MOE_DEFAULTS, granite.moe_spec),
+    "mixtral": ("MixtralForCausalLM", mixtral.DEFAULTS, mixtral.spec),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.QWEN3_MOE_DEFAULTS, qwen.qwen3_moe_spec),
 }
+# For these families, some parts of a saved name stand for other parts in the spec's.
+_RENAMES = {"granitemoe": granite.MOE_RENAMES, "mixtral": mixtral.RENAMES}
 
 
 def spec_from_config(values: dict[str, Any]) -> ModelSpec:
@@ -41,9 +47,20 @@ def spec_from_config(values: dict[str, Any]) -> ModelSpec:
 
 def name_in_spec(spec: ModelSpec, saved_name: str) -> str | None:
     """Returns the spec's name for a saved module or tensor, or None if text never passes through it."""
-    return gemma.name_in_text_model(saved_name) if spec.family == "gemma3" else saved_name
+    if spec.family == "gemma3":
+        return gemma.name_in_text_model(saved_name)
+    return _renamed(saved_name, _RENAMES.get(spec.family, {}).items())
 
 
 def saved_names(spec: ModelSpec, path: str) -> tuple[str, ...]:
     """Returns every name that a checkpoint may have for the spec's module."""
-    return gemma.names_with_vision(path) if spec.family == "gemma3" else (path,)
+    if spec.family == "gemma3":
+        return gemma.names_with_vision(path)
+    older = _renamed(path, ((new, old) for old, new in _RENAMES.get(spec.family, {}).items()))
+    return (path,) if older == path else (path, older)
+
+
+def _renamed(name: str, renames: Iterable[tuple[str, str]]) -> str:
+    for old, new in renames:
+        name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
+    return name

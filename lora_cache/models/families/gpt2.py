@@ -2,7 +2,7 @@
 
 from lora_cache.models.families.shared import MAX_LAYERS, activation, checkpoint_dtype, refuse_flags
 from lora_cache.models.json_file import Fields
-from lora_cache.models.spec import LayerSpec, ModelSpec, Module, NormSpec
+from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Module, NormSpec
 
 DEFAULTS = {
     "vocab_size": 50257,
@@ -42,8 +42,7 @@ def spec(config: Fields) -> ModelSpec:
             rope=None,
             attention_out=matrix(f"{path}.attn.c_proj", hidden, hidden),
             mlp_norm=norm(f"{path}.ln_2"),
-            mlp_up=(matrix(f"{path}.mlp.c_fc", hidden, inner),),
-            mlp_down=matrix(f"{path}.mlp.c_proj", inner, hidden),
+            mlp=MlpSpec((matrix(f"{path}.mlp.c_fc", hidden, inner),), matrix(f"{path}.mlp.c_proj", inner, hidden)),
         )
 
     return ModelSpec(

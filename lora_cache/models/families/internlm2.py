@@ -7,7 +7,7 @@ import numpy as np
 from lora_cache.models.families.shared import LLAMA_DEFAULTS, Blocks
 from lora_cache.models.json_file import Fields
 from lora_cache.models.rope import rope_fields
-from lora_cache.models.spec import LayerSpec, ModelSpec, Module
+from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Module
 
 DEFAULTS = LLAMA_DEFAULTS | {"vocab_size": 103168, "bias": True}
 
@@ -34,6 +34,8 @@ def _layer(blocks: Blocks, index: int, row_order: tuple[int, ...]) -> LayerSpec:
         rope=blocks.rope,
         attention_out=Module(f"{path}.attention.wo", blocks.query_size, hidden, bias),
         mlp_norm=blocks.norm(f"{path}.ffn_norm"),
-        mlp_up=tuple(Module(f"{path}.feed_forward.{name}", hidden, blocks.intermediate) for name in ("w1", "w3")),
-        mlp_down=Module(f"{path}.feed_forward.w2", blocks.intermediate, hidden),
+        mlp=MlpSpec(
+            tuple(Module(f"{path}.feed_forward.{name}", hidden, blocks.intermediate) for name in ("w1", "w3")),
+            Module(f"{path}.feed_forward.w2", blocks.intermediate, hidden),
+        ),
     )

@@ -6,7 +6,7 @@ from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.families.shared import LLAMA_DEFAULTS, Blocks
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.rope import rope_fields
-from lora_cache.models.spec import LayerSpec, ModelSpec, Module
+from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Module
 
 DEFAULTS = LLAMA_DEFAULTS | {
     "vocab_size": 32064,
@@ -26,8 +26,11 @@ def spec(config: Fields) -> ModelSpec:
 
 def _layer(blocks: Blocks, index: int) -> LayerSpec:
     path = f"model.layers.{index}"
+    hidden, width = blocks.hidden, blocks.intermediate
     return replace(
         blocks.layer(index, slides=True),
-        qkv=(Module(f"{path}.self_attn.qkv_proj", blocks.hidden, blocks.query_size + 2 * blocks.kv_size),),
-        mlp_up=(Module(f"{path}.mlp.gate_up_proj", blocks.hidden, 2 * blocks.intermediate),),
+        qkv=(Module(f"{path}.self_attn.qkv_proj", hidden, blocks.query_size + 2 * blocks.kv_size),),
+        mlp=MlpSpec(
+            (Module(f"{path}.mlp.gate_up_proj", hidden, 2 * width),), Module(f"{path}.mlp.down_proj", width, hidden)
+        ),
     )

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from lora_cache.errors import InvalidArgumentError
+from lora_cache.models.experts import mixture_spec
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.rope import max_positions, rope_spec
-from lora_cache.models.spec import Activation, LayerSpec, ModelSpec, Module, NormSpec
+from lora_cache.models.spec import Activation, LayerSpec, MixtureSpec, MlpSpec, ModelSpec, Module, NormSpec
 
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
+MAX_EXPERTS = 32_768  # This counts those of every layer.
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -100,9 +102,30 @@ class Blocks:
             window=self.config.count("sliding_window") if slides and self.config.get("sliding_window") else None,
             attention_out=Module(f"{attention}.o_proj", self.query_size, hidden, out_bias),
             mlp_norm=self.norm(f"{layer}.post_attention_layernorm"),
-            mlp_up=tuple(Module(f"{mlp}.{name}_proj", hidden, self.intermediate, mlp_bias) for name in ("gate", "up")),
-            mlp_down=Module(f"{mlp}.down_proj", self.intermediate, hidden, mlp_bias),
+            mlp=MlpSpec(
+                tuple(Module(f"{mlp}.{name}_proj", hidden, self.intermediate, mlp_bias) for name in ("gate", "up")),
+                Module(f"{mlp}.down_proj", self.intermediate, hidden, mlp_bias),
+            ),
         )
+
+    def mixture(
+        self,
+        index: int,
+        *,
+        block: str = "mlp",
+        router: str = "gate",
+        width: int | None = None,
+        renormalised: bool = True,
+    ) -> MixtureSpec:
+        path, count = f"model.layers.{index}.{block}", self.expert_count()
+        routing = {"count": count, "active": self.config.count("num_experts_per_tok", most=count)}
+        paths = f"{path}.{router}", f"{path}.experts"
+        return mixture_spec(*paths, self.hidden, width or self.intermediate, renormalised=renormalised, **routing)
+
+    def expert_count(self, least: int = 1) -> int:
+        """Transformers reads either of two fields. A family's default is under the second."""
+        name = "num_local_experts" if self.config.get("num_experts") is None else "num_experts"
+        return self.config.count(name, least=least, most=MAX_EXPERTS // len(self.layer_indices))
 
     def model(self, layers: list[LayerSpec], activation_field: str = "hidden_act") -> ModelSpec:
         config = self.config

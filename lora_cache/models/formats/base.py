@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
@@ -29,6 +29,7 @@ class Matrix(NamedTuple):
     role: Literal["embedding", "layer", "head"]
     saved_names: tuple[str, ...]  # A config may give the module any of these paths.
     transposed: bool = False  # As plain floats it is saved as [columns, rows].
+    mixture_part: Literal["router", "expert"] | None = None
 
 
 def matrix_of(spec: ModelSpec, module: Module) -> Matrix:
@@ -36,7 +37,9 @@ def matrix_of(spec: ModelSpec, module: Module) -> Matrix:
     if module.path == spec.embedding.path:
         return Matrix(module.path, module.inputs, module.outputs, "embedding", names)
     role: Literal["layer", "head"] = "head" if module.path == spec.head.path else "layer"
-    return Matrix(module.path, module.outputs, module.inputs, role, names, module.stored_transposed)
+    return Matrix(
+        module.path, module.outputs, module.inputs, role, names, module.stored_transposed, module.mixture_part
+    )
 
 
 @dataclass(frozen=True)
@@ -133,25 +136,38 @@ class WeightFormat(ABC):
 
 
 def with_format(spec: ModelSpec, weight_format: WeightFormat) -> ModelSpec:
-    """Gives the spec's modules their packings. A stack whose modules are not quantised alike is held as floats."""
+    """Gives the spec's modules their packings.
+
+    A stack whose modules are not quantised alike is held as floats, as are a layer's experts if they are not. A router
+    always is: it is small, and its errors change which experts run.
+    """
     unpacked: list[str] = []
 
-    def packed(*stack: Module) -> Stack:
-        matrices = [matrix_of(spec, module) for module in stack]
+    def common_packing(modules: Iterable[Module]) -> Packing | None:
+        matrices = [matrix_of(spec, module) for module in modules]
         packing, *others = set(map(weight_format.packing, matrices))
         packing = None if others or packing is None else packing.of_inputs(matrices[0].columns)
         if packing is None:
             unpacked.extend(matrix.path for matrix in matrices if weight_format.packing(matrix))
+        return packing
+
+    def packed(stack: Stack, packing: Packing | None) -> Stack:
         return tuple(replace(module, packing=packing) for module in stack)
 
-    def layer(old: LayerSpec) -> LayerSpec:
-        (out,), (down,) = packed(old.attention_out), packed(old.mlp_down)
-        return replace(old, qkv=packed(*old.qkv), attention_out=out, mlp_up=packed(*old.mlp_up), mlp_down=down)
+    def alone(module: Module) -> Module:
+        return replace(module, packing=common_packing([module]))
 
-    (embedding,) = packed(spec.embedding)
-    (head,) = (replace(spec.head, packing=embedding.packing),) if spec.tied_head else packed(spec.head)
+    def layer(old: LayerSpec) -> LayerSpec:
+        new = replace(old, qkv=packed(old.qkv, common_packing(old.qkv)), attention_out=alone(old.attention_out))
+        up = common_packing(module for mlp in old.mlps for module in mlp.up)
+        down = common_packing(mlp.down for mlp in old.mlps)
+        return new.with_mlps(lambda mlp: replace(mlp, up=packed(mlp.up, up), down=replace(mlp.down, packing=down)))
+
+    embedding = alone(spec.embedding)
+    head = replace(spec.head, packing=embedding.packing) if spec.tied_head else alone(spec.head)
     layers = tuple(map(layer, spec.layers))
-    reason = f"their groups are not multiples of {GROUP_UNIT}, or q, k and v or gate and up are not quantised alike"
+    unlike = "q, k and v, gate and up, or a layer's experts" if spec.mixtures else "q, k and v or gate and up"
+    reason = f"their groups are not multiples of {GROUP_UNIT}, or {unlike} are not quantised alike"
     warnings = spec.warnings + weight_format.warnings + held_as_floats(unpacked, reason)
     spec = replace(spec, weight_format=weight_format.name, warnings=warnings)
     return replace(spec, embedding=embedding, head=head, layers=layers)
@@ -181,7 +197,7 @@ def quantised_tensors(
         wanted = slice(first, first + count)
         return read(matrix).floats(columns=wanted).T if matrix.transposed else read(matrix).floats(wanted)
 
-    for matrix in (matrix_of(spec, module) for module in spec.targets):
+    for matrix in (matrix_of(spec, module) for module in spec.modules):
         if weight_format.holds(tensors, matrix):
             name, shape = f"{matrix.path}.weight", (matrix.rows, matrix.columns)
             shape = shape[::-1] if matrix.transposed else shape

@@ -38,7 +38,7 @@ class Rounding(WeightFormat):
         """Takes a row for each group, and returns their codes and a scale for each, which may be known already."""
 
     def holds(self, tensors: Tensors, matrix: Matrix) -> bool:
-        return super().holds(tensors, matrix) and self.packing(matrix) is not None
+        return super().holds(tensors, matrix) and matrix.mixture_part != "router" and self.packing(matrix) is not None
 
     def read(self, tensors: Tensors, matrix: Matrix) -> Codes:
         packing, shape = self.packing(matrix), (matrix.rows, matrix.columns)

@@ -22,7 +22,7 @@ CASES += [(name, True) for name, fields in PACKINGS.items() if fields.get("table
 def example_matrix(name):
     """Its first two rows hold only the lowest and only the highest code, which give the largest sums."""
     spec = packed_spec(_SPEC, name)
-    matrix = random_packed(spec)(spec.layers[0].mlp_up[0])
+    matrix = random_packed(spec)(spec.layers[0].mlp.up[0])
     if matrix.packing.table != "e4m3":  # Its highest code is NaN.
         matrix.codes[0], matrix.codes[1] = 0, 255
     return matrix

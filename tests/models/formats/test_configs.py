@@ -80,7 +80,7 @@ def test_flags_that_cannot_be_met(tmp_path, config, settings, named):
 
 def plain_layers(config, **model):
     spec, _ = read_config({"model_type": "llama", "num_hidden_layers": 12, "quantization_config": config} | model)
-    return [index for index, layer in enumerate(spec.layers) if not layer.mlp_down.packing]
+    return [index for index, layer in enumerate(spec.layers) if not layer.mlp.down.packing]
 
 
 @pytest.mark.parametrize(

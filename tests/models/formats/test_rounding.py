@@ -87,7 +87,7 @@ def test_the_error_is_below_that_of_llama_cpps_format_of_the_same_size(tmp_path,
     weight = load_file(model / "model.safetensors")[UP].numpy()
     ours = load_file(rounded_copy(model, quantize, tmp_path / "rounded") / "model.safetensors")[UP].numpy()
     blocks = gguf.quantize(weight, kind)
-    assert Checkpoint(model, quantize).spec.layers[0].mlp_up[1].packing.row_bytes == blocks.shape[1]
+    assert Checkpoint(model, quantize).spec.layers[0].mlp.up[1].packing.row_bytes == blocks.shape[1]
     assert np.square(ours - weight).sum() < 0.82 * np.square(gguf.dequantize(blocks, kind) - weight).sum()
 
 

@@ -1,0 +1,63 @@
+"""The experts of a mixture, which are always served as separate modules, however a checkpoint stores them."""
+
+from collections.abc import Mapping
+
+from lora_cache.errors import InvalidArgumentError
+from lora_cache.models.spec import MixtureSpec, MlpSpec, ModelSpec, Module
+from lora_cache.models.tensor_file import StoredTensor
+
+# In the fused layout these two tensors hold all of a layer's experts, as [experts, outputs, inputs].
+FUSED_UP, FUSED_DOWN = "gate_up_proj", "down_proj"
+
+
+def mixture_spec(
+    router: str, path: str, hidden: int, width: int, *, count: int, active: int, renormalised: bool
+) -> MixtureSpec:
+    """`router` is the router's path, and `path` that of the experts."""
+
+    def expert(index: int) -> MlpSpec:
+        def module(name: str, inputs: int, outputs: int) -> Module:
+            return Module(f"{path}.{index}.{name}", inputs, outputs, mixture_part="expert")
+
+        up = module("gate_proj", hidden, width), module("up_proj", hidden, width)
+        return MlpSpec(up, module(FUSED_DOWN, width, hidden), module(FUSED_UP, hidden, 2 * width))
+
+    return MixtureSpec(
+        router=Module(router, hidden, count, mixture_part="router"),
+        path=path,
+        experts=tuple(map(expert, range(count))),
+        active=active,
+        renormalised=renormalised,
+    )
+
+
+def with_separate_experts(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, StoredTensor]:
+    """Adds a tensor for each matrix of each expert that the checkpoint holds in the fused layout."""
+    separate = dict(tensors)
+    for mixture in spec.mixtures:
+        stacks = {
+            FUSED_UP: [each.up for each in mixture.experts],
+            FUSED_DOWN: [(each.down,) for each in mixture.experts],
+        }
+        for name, stack_of_each in stacks.items():
+            if (fused := tensors.get(f"{mixture.path}.{name}")) is None:
+                continue
+            _require_plain(fused, f"{mixture.path}.{name}", tensors)
+            modules = [module for stack in stack_of_each for module in stack]
+            outputs, inputs = modules[0].outputs, modules[0].inputs
+            if fused.shape != (shape := (len(stack_of_each), len(stack_of_each[0]) * outputs, inputs)):
+                raise InvalidArgumentError(
+                    f"{fused.name} has shape {list(fused.shape)}, but config.json implies {list(shape)}"
+                )
+            for index, module in enumerate(modules):
+                separate[f"{module.path}.weight"] = fused.part(index * outputs * inputs, outputs, inputs)
+    return separate
+
+
+def _require_plain(fused: StoredTensor, name: str, tensors: Mapping[str, StoredTensor]) -> None:
+    if any(f"{name}{ending}" in tensors for ending in ("_scale", "_scale_inv", ".absmax")) or "F8" in fused.dtype:
+        raise InvalidArgumentError(
+            f"{fused.name} holds all of a layer's experts quantised together, which is not supported: serve a copy "
+            "that has tensors for each expert, or the model that it was made from with --quantize"
+        )
+    fused.require_floats()
