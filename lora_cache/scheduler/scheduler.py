@@ -208,7 +208,7 @@ class Scheduler:
         """
         self._lanes.charge(plan.model, max(seconds, SHORTEST_STEP_SECONDS))
         self._diagnosis.record(now)
-        for request_id, token_ids, first_position, _, _, output_rows, output in plan.spans:
+        for request_id, token_ids, first_position, _, _, output_rows, output, _ in plan.spans:
             request = self._requests.get(request_id)
             if request is None or request_id in result.failed:
                 continue
