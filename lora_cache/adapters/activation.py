@@ -38,6 +38,8 @@ def _why_not_activated(description: AdapterDescription, config: Fields, spec: Mo
         return "so is use_dora, and PEFT does not define the two together; train it with one of them"
     if description.layout.modules[spec.target_index[spec.embedding.path], RANK]:
         return "the adapter targets the embedding, which PEFT cannot activate; train it without that target"
+    if any(spec.targets[index].mixture_part for index in description.layout.modules[:, RANK].nonzero()[0]):
+        return "the adapter targets routers or experts, which PEFT cannot activate; train it without those targets"
     if description.saved_modules or description.vocab_size:
         return (
             "the adapter has saved modules or a resized vocabulary, which would act before the invocation too; "

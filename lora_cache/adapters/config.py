@@ -21,7 +21,7 @@ READ_FIELDS = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "lora_bias"),
     *("ensure_weight_tying", "init_lora_weights", "peft_type", "task_type", "base_model_name_or_path"),
     *("modules_to_save", "trainable_token_indices"),
-    "alora_invocation_tokens",
+    *("alora_invocation_tokens", "target_parameters"),
 }
 HARMLESS_FIELDS = {
     # The tensors already show the effect of these fields.
@@ -36,7 +36,6 @@ REFUSED_FIELDS = {
     "use_qalora": "pools the inputs of a quantised model; train a plain LoRA",
     "kasa_config": f"alters the base weights; {MERGE_INSTEAD}",
     "arrow_config": "routes each token among several adapters; upload them one by one",
-    "target_parameters": f"adapts parameters instead of modules; {MERGE_INSTEAD}",
     "layer_replication": (
         "adds layers to the model; save a base model that has its own copy of each repeated layer, serve that, "
         "and remove this field"
@@ -71,12 +70,16 @@ class PeftConfig:
         self.use_dora, self.lora_bias = fields.flag("use_dora"), fields.flag("lora_bias")
         self.ensure_weight_tying = fields.flag("ensure_weight_tying")
         self.task_type = fields.get("task_type")
-        names = fields.get("modules_to_save") or []
-        if not isinstance(names, list) or not all(name and isinstance(name, str) for name in names):
-            raise fields.wrong("modules_to_save", "a list of module names")
-        self.modules_to_save: tuple[str, ...] = tuple(names)
+        self.modules_to_save = _names(fields, "modules_to_save", "module")
+        self._target_parameters = tuple(f".{name}" for name in _names(fields, "target_parameters", "parameter"))
+        self.peft_version = _peft_version(fields)
+        self.is_peft_release = "dev" not in str(fields.get("peft_version"))
         if self.use_dora and self.lora_bias:
             raise InvalidArgumentError(f"{CONFIG_FILE} sets both use_dora and lora_bias, which PEFT does not define")
+
+    def targets_parameter(self, name: str) -> bool:
+        """Says whether PEFT adapts this parameter itself. Its patterns then match that name, and not the module's."""
+        return f".{name}".endswith(self._target_parameters)
 
     def scalings(self, paths: Sequence[str]) -> list[Scaling]:
         """Returns the rank and the scale of the module at each path."""
@@ -117,6 +120,13 @@ class PeftConfig:
         return found
 
 
+def _names(fields: Fields, field: str, kind: str) -> tuple[str, ...]:
+    names = fields.get(field) or []
+    if not isinstance(names, list) or not all(name and isinstance(name, str) for name in names):
+        raise fields.wrong(field, f"a list of {kind} names")
+    return tuple(names)
+
+
 def _set_fields(fields: Fields) -> list[str]:
     """Returns the fields that are set, except those that are read or harmless."""
     return [
@@ -126,10 +136,15 @@ def _set_fields(fields: Fields) -> list[str]:
     ]
 
 
+def _peft_version(fields: Fields) -> tuple[int, ...] | None:
+    version = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(fields.get("peft_version")))
+    return tuple(map(int, version.groups())) if version else None
+
+
 def _knows_peft_version(fields: Fields) -> bool:
     """Says whether a known version of PEFT wrote the config. Any unknown field is then a trainer's own note."""
-    version = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(fields.get("peft_version")))
-    return version is not None and tuple(map(int, version.groups())) <= NEWEST_KNOWN_PEFT
+    version = _peft_version(fields)
+    return version is not None and version <= NEWEST_KNOWN_PEFT
 
 
 def _refuse_unsupported(fields: Fields) -> None:

@@ -1,6 +1,7 @@
 """Folds an adapter's saved modules and its LoRA into the few forms that the kernels know.
 
 - A trained bias becomes part of its module's LoRA bias. A module that has no LoRA gets one of rank zero.
+- A saved router becomes a LoRA of full rank, whose A is the change and whose B is the identity.
 - A saved row of the embedding or the head has that module's LoRA merged into it, so it replaces the whole result. What
   remains of the LoRA is cut or padded to the base model's vocabulary.
 - A classifier's head is a saved head with a row for each label.
@@ -32,6 +33,8 @@ def fold(
     modules, piece = dict(lora), _Piece()
     for path, change in saved.bias_changes.items():
         modules[path] = _with_bias(lora.get(path), spec.targets[spec.target_index[path]], change, base)
+    for path, change in saved.router_changes.items():
+        modules[path] = _as_lora(lora.get(path), spec.targets[spec.target_index[path]], change)
     keys = (f"{norm.path}.{kind}" for norm in spec.norms for kind in ("weight", "bias")) if saved.norms else ()
     norms = tuple(piece.add(saved.norms[key]) if key in saved.norms else ABSENT for key in keys)
 
@@ -53,6 +56,7 @@ def fold(
     names = [path for path, matrix in saved.matrices.items() if len(matrix.tokens)]
     names = ["score" if saved.labels and path == spec.head.path else path for path in names]
     names += [key.rpartition(".")[0] for key in saved.norms] + ["bias"] * bool(saved.bias_changes)
+    names += saved.router_changes
     saved_names = tuple(sorted({name.rpartition(".")[2] for name in names}))
     return AdapterWeights(list(modules.values()), layout, piece.tensors, saved_names)
 
@@ -107,6 +111,14 @@ def _with_bias(
         return np.asarray(own + floats(change) / (weights.scale * gain), np.float32)
 
     return replace(weights, bias=ComputedTensor.whole(change.name, change.shape, bias))
+
+
+def _as_lora(lora: ModuleWeights | None, module: Module, change: StoredTensor) -> ModuleWeights:
+    if lora is not None:
+        raise InvalidArgumentError(f"{module.path} is both saved whole and adapted by LoRA; remove one of the two")
+    size = module.outputs
+    identity = ComputedTensor.whole(change.name, (size, size), lambda: np.eye(size, dtype=np.float32))
+    return ModuleWeights(module=module, scale=1.0, a=change, b=identity)
 
 
 def _merged(matrix: OwnMatrix, lora: ModuleWeights, end: Module) -> tuple[OwnMatrix, ModuleWeights]:

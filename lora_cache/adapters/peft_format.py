@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from lora_cache.adapters.config import CONFIG_FILE, MLX_REFUSAL, PeftConfig, Scaling
+from lora_cache.adapters.config import CONFIG_FILE, MERGE_INSTEAD, MLX_REFUSAL, PeftConfig, Scaling
+from lora_cache.adapters.experts import SavedLora, fused_paths, with_fused
 from lora_cache.adapters.folding import fold
 from lora_cache.adapters.saved import read_saved
 from lora_cache.adapters.weights import AdapterWeights, ModuleWeights, floats
@@ -32,21 +33,24 @@ def read_peft(
 ) -> Iterator[AdapterWeights]:
     """Gives the adapter's weights. The base model's files are opened only if it holds more than LoRA's tensors."""
     spec = checkpoint.spec
-    parts: dict[str, dict[str, StoredTensor]] = {}
-    saved_whole, paths_as_trained = {}, {}
+    parts: dict[str, SavedLora] = {}
+    fused: dict[str, SavedLora] = {}
+    saved_whole, mixtures = {}, fused_paths(spec)
     for key, (saved_key, tensor) in _by_clean_key(tensors, spec).items():
         path, found, part = key.partition(".lora_")
         if not found:
             saved_whole[key] = tensor
-        elif path in spec.target_index:
-            parts.setdefault(path, {})[found[1:] + part] = tensor
-            paths_as_trained[path] = saved_key.partition(".lora_")[0]
+        elif path in mixtures or path in spec.module_paths:
+            lora = (fused if path in mixtures else parts).setdefault(
+                path, SavedLora(saved_key.partition(".lora_")[0], {})
+            )
+            lora.parts[found[1:] + part] = tensor
         else:
             raise InvalidArgumentError(
                 f"{quoted(tensor.name)} adapts {quoted(path)}, which is not a linear layer or the token embedding of "
                 f"{checkpoint.name}; was the adapter trained on another model?"
             )
-    if not parts:
+    if not parts and not fused:
         raise InvalidArgumentError("the weights hold no LoRA tensors; save the PeftModel with save_pretrained")
     with ExitStack() as files:
         base = files.enter_context(checkpoint.tensors()) if saved_whole else {}
@@ -59,10 +63,13 @@ def read_peft(
             embedding=replace(spec.embedding, inputs=saved.vocab_size),
             head=replace(spec.head, outputs=saved.vocab_size),
         )
+        targets = [trained.targets[spec.target_index[path]] for path in parts]
+        names = [_name_as_trained(*each, config) for each in zip(targets, parts.values(), strict=True)]
         modules = {
-            path: _module_weights(trained, trained.targets[spec.target_index[path]], parts[path], scaling, config)
-            for path, scaling in zip(parts, config.scalings(list(paths_as_trained.values())), strict=True)
+            module.path: _module_weights(trained, module, parts[module.path].parts, scaling, config)
+            for module, scaling in zip(targets, config.scalings(names), strict=True)
         }
+        modules = with_fused(modules, fused, spec, config)
         if config.ensure_weight_tying and spec.tied_head and not saved.labels:
             _require_tied(modules.get(spec.embedding.path), modules.get(spec.head.path))
         yield fold(modules, saved, checkpoint.as_served(base), spec)
@@ -98,6 +105,17 @@ def _by_clean_key(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[
             )
         clean[key] = saved, tensor
     return clean
+
+
+def _name_as_trained(module: Module, lora: SavedLora, config: PeftConfig) -> str:
+    """Returns the name that PEFT matches against `rank_pattern` and `alpha_pattern`."""
+    if not config.targets_parameter(parameter := f"{lora.path_as_trained}.weight"):
+        return lora.path_as_trained
+    if module.stored_transposed:
+        raise InvalidArgumentError(
+            f"target_parameters lists {quoted(parameter)}, whose inputs and outputs PEFT swaps; {MERGE_INSTEAD}"
+        )
+    return parameter
 
 
 def _module_weights(

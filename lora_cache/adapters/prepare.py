@@ -184,7 +184,8 @@ def read_layout(files: AdapterFiles, checkpoint: Checkpoint) -> Layout:
 def _open(files: AdapterFiles, checkpoint: Checkpoint) -> Iterator[tuple[AdapterWeights, Layout, tuple[str, ...]]]:
     fields = parse_config(files.config)
     config = None if fields.values == TENSORRT_CONFIG else PeftConfig(fields)
-    with open_tensors(files.weights, "the adapter's weights file") as tensors, ExitStack() as base_files:
+    opened = open_tensors(files.weights, "the adapter's weights file", len(checkpoint.spec.targets))
+    with opened as tensors, ExitStack() as base_files:
         if config:
             weights = base_files.enter_context(read_peft(config, tensors, checkpoint))
         else:

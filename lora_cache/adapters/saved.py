@@ -42,6 +42,7 @@ class SavedModules:
     matrices: Mapping[str, OwnMatrix] = field(default_factory=dict)  # The keys are the modules' paths.
     norms: Mapping[str, StoredTensor] = field(default_factory=dict)  # The keys end in .weight or .bias.
     bias_changes: Mapping[str, StoredTensor] = field(default_factory=dict)  # Each is the trained bias minus the base's.
+    router_changes: Mapping[str, StoredTensor] = field(default_factory=dict)  # Each is a router's, in the same way.
 
 
 def read_saved(
@@ -69,7 +70,7 @@ def read_saved(
     if score:
         matrices[spec.head.path] = _classifier(config, score, spec)
 
-    norms, bias_changes = {}, {}
+    norms, bias_changes, router_changes = {}, {}, {}
     for key, tensor in saved.items():
         path, _, kind = key.rpartition(".")
         if (original := base.get(key)) is None:
@@ -84,13 +85,22 @@ def read_saved(
             norms[key] = tensor
         elif kind == "bias" and path in spec.target_index:
             bias_changes[path] = _difference(tensor, original)
+        elif kind == "weight" and any(path == mixture.router.path for mixture in spec.mixtures):
+            router_changes[path] = _difference(tensor, original)
         else:
             raise InvalidArgumentError(
                 f"{quoted(tensor.name)} differs from the base model's weights, and an adapter can replace only norms, "
-                f"biases, the token embedding and the head; {MERGE_INSTEAD}"
+                f"biases, routers, the token embedding and the head; {MERGE_INSTEAD}"
             )
     labels = score.shape[0] if score else 0
-    return SavedModules(vocab_size=vocab_size, labels=labels, matrices=matrices, norms=norms, bias_changes=bias_changes)
+    return SavedModules(
+        vocab_size=vocab_size,
+        labels=labels,
+        matrices=matrices,
+        norms=norms,
+        bias_changes=bias_changes,
+        router_changes=router_changes,
+    )
 
 
 def _copies_and_originals(

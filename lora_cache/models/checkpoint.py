@@ -155,7 +155,7 @@ class Checkpoint:
         with ExitStack() as files:
             tensors: dict[str, StoredTensor] = {}
             for path in self.weight_files:
-                shard = files.enter_context(open_tensors(path, str(path)))
+                shard = files.enter_context(open_tensors(path, str(path), len(self.spec.targets)))
                 tensors |= {name: each for saved, each in shard.items() if (name := name_in_spec(self.spec, saved))}
             embedding, head = f"{self.spec.embedding.path}.weight", f"{self.spec.head.path}.weight"
             trunk, _, bare_embedding = embedding.partition(".")

@@ -8,6 +8,7 @@ from lora_cache.models.tensor_file import StoredTensor
 
 # In the fused layout these two tensors hold all of a layer's experts, as [experts, outputs, inputs].
 FUSED_UP, FUSED_DOWN = "gate_up_proj", "down_proj"
+UP_NAMES = "gate_proj", "up_proj"
 
 
 def mixture_spec(
@@ -19,7 +20,7 @@ def mixture_spec(
         def module(name: str, inputs: int, outputs: int) -> Module:
             return Module(f"{path}.{index}.{name}", inputs, outputs, mixture_part="expert")
 
-        up = module("gate_proj", hidden, width), module("up_proj", hidden, width)
+        up = tuple(module(name, hidden, width) for name in UP_NAMES)
         return MlpSpec(up, module(FUSED_DOWN, width, hidden), module(FUSED_UP, hidden, 2 * width))
 
     return MixtureSpec(

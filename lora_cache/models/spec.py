@@ -267,6 +267,10 @@ class ModelSpec:
         return self.embedding, *self.layer_modules, self.head
 
     @cached_property
+    def module_paths(self) -> frozenset[str]:
+        return frozenset(module.path for module in self.modules)
+
+    @cached_property
     def targets(self) -> Stack:
         """Every module that an adapter may target: `modules`, except that the experts' targets all come at the end."""
         experts = (expert for mixture in self.mixtures for expert in mixture.experts)

@@ -20,8 +20,10 @@ from torch import Tensor
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.json_file import parse_object, quoted, refuse_lfs_pointer
 
+# These limits grow in proportion for a model that has more than MAX_TENSORS / _TENSORS_PER_TARGET modules.
 MAX_HEADER_BYTES = 4 << 20
 MAX_TENSORS = 16_384
+_TENSORS_PER_TARGET = 4
 BLOCK_VALUES = 1 << 20
 # Torch handles up to this many values on the calling thread. For more, it wakes OpenMP's workers, which then spin.
 SERIAL_VALUES = 32_768
@@ -138,13 +140,15 @@ def cast(values: Tensor, dtype: torch.dtype, *, overwrite: bool = False) -> Tens
 
 
 @contextmanager
-def open_tensors(path: Path, what: str) -> Iterator[dict[str, StoredTensor]]:
+def open_tensors(path: Path, what: str, targets: int = 0) -> Iterator[dict[str, StoredTensor]]:
+    """`targets` is the number of modules that the file may have tensors for."""
+    most_tensors = max(MAX_TENSORS, _TENSORS_PER_TARGET * targets)
     try:
         file = path.open("rb")
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {what}: {error.strerror}") from None
     with file:
-        header_bytes = _header_bytes(file.read(64), what)
+        header_bytes = _header_bytes(file.read(64), what, MAX_HEADER_BYTES * most_tensors // MAX_TENSORS)
         try:
             with safe_open(path, "numpy", backend="pread"):  # Opening checks every shape and offset in the file.
                 pass
@@ -155,8 +159,8 @@ def open_tensors(path: Path, what: str) -> Iterator[dict[str, StoredTensor]]:
         file.seek(8)
         header = parse_object(file.read(header_bytes), f"the header of {what}")
         header.pop("__metadata__", None)
-        if len(header) > MAX_TENSORS:
-            raise InvalidArgumentError(f"{what} holds {len(header)} tensors; the limit is {MAX_TENSORS}")
+        if len(header) > most_tensors:
+            raise InvalidArgumentError(f"{what} holds {len(header)} tensors; the limit is {most_tensors}")
         if not all(isinstance(entry, dict) and isinstance(entry["dtype"], str) for entry in header.values()):
             raise InvalidArgumentError(f"{what} has a malformed safetensors header")
         start = 8 + header_bytes
@@ -168,7 +172,7 @@ def open_tensors(path: Path, what: str) -> Iterator[dict[str, StoredTensor]]:
         }
 
 
-def _header_bytes(start: bytes, what: str) -> int:
+def _header_bytes(start: bytes, what: str, most_bytes: int) -> int:
     refuse_lfs_pointer(start, what)
     if not start:
         raise InvalidArgumentError(f"{what} is empty")
@@ -179,6 +183,6 @@ def _header_bytes(start: bytes, what: str) -> int:
             )
         raise InvalidArgumentError(f"{what} is {'a GGUF file, ' if start.startswith(b'GGUF') else ''}not safetensors")
     count = int.from_bytes(start[:8], "little")
-    if count > MAX_HEADER_BYTES:
-        raise InvalidArgumentError(f"{what} has a safetensors header of {count} bytes; the limit is {MAX_HEADER_BYTES}")
+    if count > most_bytes:
+        raise InvalidArgumentError(f"{what} has a safetensors header of {count} bytes; the limit is {most_bytes}")
     return count

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from lora_cache.client.blocking import Client
 from lora_cache.errors import NotFoundError, ResourceExhaustedError
+from lora_cache.models.experts import FUSED_DOWN, FUSED_UP
 from lora_cache.models.sharding import shard_spec
 from lora_cache.models.spec import ModelSpec, Module
 from lora_cache.units import format_bytes
@@ -23,24 +24,27 @@ _RANDOM_BITS, _EXPONENT_BITS = 0x8380, 0x2400
 
 
 def random_adapter(spec: ModelSpec, rank: int, seed: int, folder: Path) -> Path:
-    """Writes a PEFT folder that adapts every linear module of every layer."""
-    modules = _linear_modules(spec)
+    """Writes a PEFT folder that adapts every linear module of every layer, and every expert, but no router."""
     bits = np.random.default_rng([seed, rank]).integers(2**16, size=adapter_values(spec, rank), dtype=np.uint16)
     values = (bits & _RANDOM_BITS | _EXPONENT_BITS).view(np.float16)
     tensors, start = {}, 0
-    for module in modules:
-        for side, rows, columns in (("A", rank, module.inputs), ("B", module.outputs, rank)):
+    for path, module, count in _targets(spec):
+        for side, rows, columns in (("A", count * rank, module.inputs), ("B", module.outputs, count * rank)):
             matrix = values[start : start + rows * columns].reshape(rows, columns)
-            tensors[f"base_model.model.{module.path}.lora_{side}.weight"] = matrix
+            tensors[f"base_model.model.{path}.lora_{side}.weight"] = matrix
             start += matrix.size
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "r": rank,
         "lora_alpha": 2 * rank,
-        "target_modules": sorted({module.path.rpartition(".")[2] for module in modules}),
-        "fan_in_fan_out": modules[0].stored_transposed,
+        "target_modules": sorted(
+            {each.path.rpartition(".")[2] for each in spec.layer_modules if not each.mixture_part}
+        ),
+        "fan_in_fan_out": spec.layer_modules[0].stored_transposed,
     }
+    if spec.mixtures:
+        config["target_parameters"] = [f"experts.{FUSED_UP}", f"experts.{FUSED_DOWN}"]
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(config))
@@ -48,7 +52,7 @@ def random_adapter(spec: ModelSpec, rank: int, seed: int, folder: Path) -> Path:
 
 
 def adapter_values(spec: ModelSpec, rank: int) -> int:
-    return rank * sum(module.inputs + module.outputs for module in _linear_modules(spec))
+    return rank * sum(count * (module.inputs + module.outputs) for _, module, count in _targets(spec))
 
 
 @contextlib.contextmanager
@@ -94,5 +98,11 @@ def uploaded_adapters(
                 client.delete_adapter(task_id)
 
 
-def _linear_modules(spec: ModelSpec) -> tuple[Module, ...]:
-    return spec.layer_modules
+def _targets(spec: ModelSpec) -> Iterator[tuple[str, Module, int]]:
+    """Yields the path under which PEFT saves each A and B, a module of their shape, and how many such they serve."""
+    yield from ((module.path, module, 1) for module in spec.layer_modules if not module.mixture_part)
+    for mixture in spec.mixtures:
+        expert, count = mixture.experts[0], len(mixture.experts)
+        assert expert.fused_up is not None
+        yield f"{mixture.path}.base_layer", expert.fused_up, count
+        yield mixture.path, expert.down, count

@@ -1,5 +1,6 @@
 """The answers of `lora-cache plan`: what fits in a budget, and the budget for a load."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -16,6 +17,8 @@ from lora_cache.step.limits import BLOCK_TOKENS
 from lora_cache.units import format_bytes, parse_size
 
 _LARGEST_TIER_BYTES = 2**62
+
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,11 @@ def shapes_of_targets(specs: Sequence[ModelSpec], rank: int, targets: str) -> li
     """
 
     def matches(spec: ModelSpec, name: str) -> list[str]:
-        paths = [module.path for module in spec.targets]
-        return paths[1:-1] if name == "all-linear" else [path for path in paths if f".{path}".endswith(f".{name}")]
+        if name == "all-linear":
+            return [module.path for module in spec.layer_modules]
+        ending = f".{name.removesuffix('.weight')}"
+        # A fused parameter's name has no expert's number in it.
+        return [path for path in spec.target_index if f".{_EXPERT_NUMBER.sub('', path)}".endswith(ending)]
 
     def unmatched(spec: ModelSpec, name: str) -> InvalidArgumentError:
         known = ", ".join(dict.fromkeys(module.path.rpartition(".")[2] for module in spec.targets))
@@ -64,7 +70,15 @@ def shapes_of_targets(specs: Sequence[ModelSpec], rank: int, targets: str) -> li
     found = [{path: LoraShape(rank, scale=1.0) for name in names for path in matches(spec, name)} for spec in specs]
     if not all(found):
         raise unmatched(specs[found.index({})], names[0])
-    return found
+    return [_as_peft_fuses(spec, shapes) for spec, shapes in zip(specs, found, strict=True)]
+
+
+def _as_peft_fuses(spec: ModelSpec, shapes: dict[str, LoraShape]) -> dict[str, LoraShape]:
+    """PEFT turns the gate and the up projection of an expert into one LoRA, of twice the rank."""
+    for expert in (expert for mixture in spec.mixtures for expert in mixture.experts):
+        if expert.fused_up and all(module.path in shapes for module in expert.up):
+            shapes[expert.fused_up.path] = LoraShape(sum(shapes.pop(each.path).rank for each in expert.up), scale=1.0)
+    return shapes
 
 
 def adapter_size_bytes(model: ModelMemory, shapes: dict[str, LoraShape]) -> int:

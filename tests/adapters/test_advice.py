@@ -25,7 +25,6 @@ TO_MERGE = {
     "a saved linear layer": {"modules_to_save": ["down_proj"], "target_modules": ["q_proj"]},
     "too many tokens": {"vocab_size": VOCABULARY + MAX_ADDED_TOKENS + 1},
     "a saved layer and head": {"modules_to_save": ["down_proj", "lm_head"], "target_modules": ["q_proj"]},
-    "target_parameters": {"target_modules": [], "target_parameters": ["q_proj.weight"]},
     "use_bdlora": {
         "use_bdlora": {"target_modules_bd_a": ["o_proj"], "target_modules_bd_b": ["q_proj"], "nblocks": 2},
         "target_modules": ["q_proj", "o_proj"],

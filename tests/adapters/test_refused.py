@@ -34,7 +34,7 @@ def assert_refused(source, checkpoint, *words, dtype=torch.float32):
         ("use_qalora", True),
         ("kasa_config", {"beta": 0.1}),
         ("arrow_config", {"top_k": 3}),
-        ("target_parameters", ["mlp.experts.down_proj"]),
+        ("target_parameters", "mlp.experts.down_proj"),
         ("layer_replication", [[0, 2], [0, 2]]),
         ("megatron_config", {"tensor_model_parallel_size": 2}),
         ("enable_lora", [True, False, True]),

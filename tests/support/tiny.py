@@ -31,12 +31,26 @@ FAMILY_CONFIGS = {
     "phi3": LLAMA_SHAPES | {"sliding_window": 12},
     "gpt2": SHAPES,
 }
+# Granite's experts have a gate and an up projection that together are square, as in granite-3.1-1b-a400m.
+EXPERTS = LLAMA_SHAPES | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 2.0,
+}
+MIXTURE_CONFIGS = {
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 96, "head_dim": 32, "norm_topk_prob": True},
+    "mixtral": EXPERTS | {"intermediate_size": 96, "sliding_window": 12},
+    "granitemoe": EXPERTS | MULTIPLIERS | {"tie_word_embeddings": True},
+}
 
 
 def make_model(folder, family="llama", seed=0, **config):
     """Saves a model of this `model_type`, in float32 unless `dtype` says otherwise, and returns its folder."""
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **FAMILY_CONFIGS[family] | tokens | config))
+    fields = (FAMILY_CONFIGS | MIXTURE_CONFIGS)[family] | tokens | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
     random = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=random)
@@ -83,6 +97,13 @@ def make_peft_model(model, seed=0, **lora_config):
         else:
             parameter.data.copy_(noise * parameter.shape[1] ** -0.5 * (0.15 if "lora_B" in name else 1))
     return adapted
+
+
+def on_experts(family):
+    """The settings of an adapter on the attention, the routers and the experts of a mixture."""
+    router = "router.weight" if family == "granitemoe" else "gate.weight"
+    parameters = [router, "experts.gate_up_proj", "experts.down_proj"]
+    return {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": parameters}
 
 
 def make_adapter(folder, model_folder, seed=0, **lora_config):
