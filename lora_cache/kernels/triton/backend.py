@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lora_cache.device import explain_out_of_memory, on_device, upload
 from lora_cache.errors import InvalidArgumentError, LoraCacheError
-from lora_cache.kernels.interface import Attention, Kernels, Linear, Norm
+from lora_cache.kernels.interface import Attention, Kernels, Linear, Mixture, Norm
 from lora_cache.kernels.triton import workspace
 from lora_cache.kernels.triton.attention import attend, merge
 from lora_cache.kernels.triton.configs import Configs, padded
@@ -212,7 +212,7 @@ class TritonKernels(Kernels[Rows]):
             self._sum_over_devices(hidden)
         return hidden
 
-    def normalise(self, hidden: Rows, norm: Norm) -> Rows:
+    def normalise(self, hidden: Rows, norm: Norm | None) -> Rows:
         return self._add_and_normalise(hidden, norm, None, None)
 
     def project_qkv(self, x: Rows, linear: Linear, attention: Attention) -> Rows:
@@ -220,14 +220,22 @@ class TritonKernels(Kernels[Rows]):
         if rope is not None and rope not in self._rotations:
             self._rotations[rope] = workspace.rotation_table(rope, self.limits.max_model_len).to(self.device)
         queries = self._rows("queries", spec.query_heads * spec.head_size)
+        base = self._multiply(x, linear)
+        common = *self._sgmv_arguments(x, linear), base, linear.bias, queries.values, attention.layer
+        heads, squares = spec.query_heads + spec.kv_heads, None
+        if any(norm and norm.spec.across_heads for norm in (attention.query_norm, attention.key_norm)):
+            squares, no_norms = self._rows("squares", heads).values, 2 * self._configs.norm_arguments(None)
+            self._add_expand(
+                expand_heads, x, heads, (*common, None, squares, *no_norms, config._replace(only_squares=True))
+            )
+            if spec.shard:
+                self._sum_over_devices(Rows(squares))
         arguments = (
-            *self._sgmv_arguments(x, linear),
-            *(self._multiply(x, linear), linear.bias, queries.values, attention.layer, rope and self._rotations[rope]),
-            *self._configs.norm_arguments(attention.query_norm),
-            *(*self._configs.norm_arguments(attention.key_norm), config),
+            *(*common, rope and self._rotations[rope], squares),
+            *self._configs.norm_arguments(attention.query_norm, spec.query_heads),
+            *(*self._configs.norm_arguments(attention.key_norm, spec.kv_heads), config),
         )
-        heads = spec.query_heads + 2 * spec.kv_heads
-        self._add_expand(expand_heads, x, heads, arguments)
+        self._add_expand(expand_heads, x, heads + spec.kv_heads, arguments)
         return queries
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
@@ -266,14 +274,20 @@ class TritonKernels(Kernels[Rows]):
         config = self._configs.expand(linear)._replace(activation=self.spec.activation, gated=self.spec.gated)
         return self._expand(linear, self._multiply(x, linear), out, config)
 
-    def project_residual(self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm) -> Rows:
+    def project_residual(
+        self, x: Rows, linear: Linear, post_norm: Norm | None, hidden: Rows, norm: Norm | None
+    ) -> Rows:
         base, config = self._multiply(x, linear), self._configs.expand(linear)
         if post_norm is None and not self.spec.shard:
-            return self.normalise(self._expand(linear, base, hidden, config._replace(accumulates=True)), norm)
+            config = config._replace(multiplier=self.spec.residual_multiplier, accumulates=True)
+            return self.normalise(self._expand(linear, base, hidden, config), norm)
         update = self._expand(linear, base, self._rows("update", linear.outputs, x.is_output), config)
         if self.spec.shard:
             self._sum_over_devices(update)
         return self._add_and_normalise(hidden, norm, update.values, post_norm)
+
+    def mix_experts(self, x: Rows, mixture: Mixture, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
+        raise InvalidArgumentError("these kernels do not run mixtures of experts: give --kernels reference")
 
     def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         def gather(source: Tensor, name: str) -> Rows:
@@ -288,7 +302,8 @@ class TritonKernels(Kernels[Rows]):
         return gather(attended.values, "output_attended"), gather(hidden.values, "output_hidden")
 
     def project_logits(self, x: Rows, linear: Linear) -> Rows:
-        config = self._configs.expand(linear)._replace(softcap=self.spec.logit_softcap)
+        spec = self.spec
+        config = self._configs.expand(linear)._replace(multiplier=spec.logit_multiplier, softcap=spec.logit_softcap)
         return self._expand(
             linear, self._multiply(x, linear), self._rows("logits", linear.outputs, x.is_output), config
         )
@@ -346,13 +361,16 @@ class TritonKernels(Kernels[Rows]):
         self._add_expand(expand, out, blocks, arguments)
         return out
 
-    def _add_and_normalise(self, hidden: Rows, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Rows:
-        out = self._rows("normalised", norm.spec.size, hidden.is_output)
-        columns = padded(norm.spec.size)
+    def _add_and_normalise(
+        self, hidden: Rows, norm: Norm | None, update: Tensor | None, update_norm: Norm | None
+    ) -> Rows:
+        out = self._rows("normalised", self.spec.hidden_size, hidden.is_output)
+        columns = padded(self.spec.hidden_size)
         rows = max(_NORM_BLOCK_VALUES // columns, 1)
         arguments = (
             *(self._buffers["tables"], self._arena_values, hidden.part, hidden.values, out.values),
-            *(*self._configs.norm_arguments(norm), update, *self._configs.norm_arguments(update_norm), rows, columns),
+            *(*self._configs.norm_arguments(norm), update, *self._configs.norm_arguments(update_norm)),
+            *(self.spec.residual_multiplier, rows, columns),
         )
         warps = min(max(columns // 512, 4), 16)
         self.operations.append(

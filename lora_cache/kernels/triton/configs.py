@@ -10,7 +10,7 @@ from lora_cache.kernels.triton.launch_table import LaunchSettings
 from lora_cache.kernels.triton.norm import NormConfig
 from lora_cache.kernels.triton.sgmv import ShrinkConfig
 from lora_cache.kernels.triton.tables import RANK_BLOCK
-from lora_cache.models.spec import ModelSpec
+from lora_cache.models.spec import ModelSpec, RopeSpec
 
 _LEAST_DOT_SIZE = 16
 _USUAL_HEAD_BYTES = 256
@@ -34,10 +34,14 @@ class Configs:
         alignment = self.spec.alignment_values
         return math.gcd(alignment * self.itemsize, self.spec.head_size, 16) if self.spec.int8_kv else alignment
 
-    def norm_arguments(self, norm: Norm | None) -> tuple[object, ...]:
+    def norm_arguments(self, norm: Norm | None, heads: int = 0) -> tuple[object, ...]:
+        """A norm of the queries or the keys also takes their number of heads on this device."""
         if norm is None:
-            return None, None, 0, None
+            return None, None, 0, NormConfig(self.spec.hidden_size)
         config = NormConfig(norm.spec.size, norm.spec.epsilon, norm.spec.weight_offset, self.spec.alignment_values)
+        if norm.spec.across_heads:  # A head that several devices hold counts once for each.
+            size = heads * self.spec.head_size * self.spec.devices
+            config = config._replace(size=size, across_heads=True, first=norm.spec.first)
         return norm.weight, norm.bias, norm.index, config
 
     def shrink(self, linear: Linear) -> ShrinkConfig:
@@ -61,6 +65,7 @@ class Configs:
 
     def heads(self, linear: Linear, attention: Attention) -> HeadsConfig:
         spec, settings, padded_size = self.spec, self.settings, padded(self.spec.head_size)
+        rope = attention.rope or RopeSpec(())
         return HeadsConfig(
             alignment=spec.alignment_values,
             modules=len(linear.widths),
@@ -71,9 +76,13 @@ class Configs:
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
             padded_head_size=padded_size,
-            frequencies=len(attention.rope.inverse_frequencies) if attention.rope else 0,
+            frequencies=len(rope.inverse_frequencies),
             int8_kv=spec.int8_kv,
             kv_alignment=self.kv_alignment,
+            has_long_rows=bool(rope.long_frequencies),
+            query_growth=rope.query_growth,
+            original_length=rope.original_length,
+            padded_heads=padded(spec.query_heads),
         )
 
     def attention(self, decodes: bool) -> AttentionConfig:

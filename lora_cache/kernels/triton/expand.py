@@ -1,6 +1,6 @@
 """SGMV expand, fused into what consumes it: a row of Wx is read once, and the adapted row is never written."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ import triton.language as tl
 from lora_cache.kernels.triton import tables as t
 from lora_cache.kernels.triton.kv_cache import store_heads
 from lora_cache.kernels.triton.language import (
+    SUM,
     aligned,
     ceil_div,
     follow_earlier_kernels,
@@ -20,7 +21,7 @@ from lora_cache.kernels.triton.language import (
     softcap,
     store,
 )
-from lora_cache.kernels.triton.norm import SavedNorms, normalised
+from lora_cache.kernels.triton.norm import SavedNorms, normalised, normalised_across_heads
 from lora_cache.kernels.triton.sgmv import PER_LAUNCH, Lora, add_lora, work_list
 
 
@@ -52,6 +53,20 @@ class HeadsConfig(NamedTuple):
     frequencies: int
     int8_kv: bool
     kv_alignment: int
+    has_long_rows: bool = False
+    query_growth: float = 0.0
+    original_length: int = 0
+    padded_heads: int = 0  # the query heads, up to a power of two
+    only_squares: bool = False
+
+
+class _Lines(NamedTuple):
+    """Each line is one head of one row."""
+
+    lora: Any
+    rows: Any
+    heads: Any
+    live: Any
 
 
 @inline
@@ -131,19 +146,20 @@ def _activated(x, config: tl.constexpr):
 
 @triton.jit(do_not_specialize=[*PER_LAUNCH, "layer", "query_index", "key_index"])
 def expand_heads(
-    tables, arena, partials, part, first_target, inputs, base, bias, queries, layer, rotations,
+    tables, arena, partials, part, first_target, inputs, base, bias, queries, layer, rotations, squares,
     query_weight, query_bias, query_index, query_norm: tl.constexpr,
     key_weight, key_bias, key_index, key_norm: tl.constexpr, config: tl.constexpr,
 ):  # fmt: skip
     """Splits adapted base + bias into heads, applies head norms and RoPE, and stores queries, keys and values.
 
-    `rotations` is [position, cosine or sine, frequency].
+    `rotations` is [position, short or long, cosine or sine, frequency]. Norms across heads take two launches. The first
+    only writes squares[row, head], the sum of the squares of each query head and key head.
     """
     follow_earlier_kernels()
     lora = Lora(tables, arena, partials, part, first_target, inputs)
     for long in tl.static_range(2):
         _expand_head_tiles(
-            lora, base, bias, queries, layer, rotations,
+            lora, base, bias, queries, layer, rotations, squares,
             query_weight, query_bias, query_index, query_norm, key_weight, key_bias, key_index, key_norm,
             config.tile_rows if long else 1, config.tile_heads if long else config.vector_heads, config,
         )  # fmt: skip
@@ -151,7 +167,7 @@ def expand_heads(
 
 @inline
 def _expand_head_tiles(
-    lora, base, bias, queries, layer, rotations,
+    lora, base, bias, queries, layer, rotations, squares,
     query_weight, query_bias, query_index, query_norm: tl.constexpr,
     key_weight, key_bias, key_index, key_norm: tl.constexpr,
     tile_rows: tl.constexpr, block_heads: tl.constexpr, config: tl.constexpr,
@@ -161,7 +177,7 @@ def _expand_head_tiles(
     padded: tl.constexpr = config.padded_head_size
     query_blocks: tl.constexpr = (config.query_heads + block_heads - 1) // block_heads
     kv_blocks: tl.constexpr = (config.kv_heads + block_heads - 1) // block_heads
-    blocks: tl.constexpr = query_blocks + 2 * kv_blocks
+    blocks: tl.constexpr = query_blocks + (1 if config.only_squares else 2) * kv_blocks
     for work in loop(turn, count * blocks, tl.num_programs(0), disable_licm=True):
         tile, block = tiles + work // blocks * t.TILE_COLUMNS, work % blocks
         kind = tl.where(block < query_blocks, 0, 1 + (block - query_blocks) // kv_blocks)  # query, key or value
@@ -182,19 +198,27 @@ def _expand_head_tiles(
         line_rows, heads = first_row + lines // block_heads, first_head + lines % block_heads
         live = (lines // block_heads < row_count) & (heads < head_count)
         positions = _row_entries(lora.tables, t.POSITIONS, line_rows, live).to(tl.int32)
+        each = _Lines(lora, line_rows, heads, live)
         if query_weight is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
             if kind == 0:
-                y = normalised(
-                    y, query_weight, query_bias, query_index, query_norm, _saved_norms(lora, line_rows, live)
-                )
+                y = _head_norm(y, each, squares, 0, query_weight, query_bias, query_index, query_norm, config)
         if key_weight is not None:  # noqa: SIM102
             if kind == 1:
-                y = normalised(y, key_weight, key_bias, key_index, key_norm, _saved_norms(lora, line_rows, live))
+                y = _head_norm(y, each, squares, 1, key_weight, key_bias, key_index, key_norm, config)
         if rotations is not None:  # noqa: SIM102
             if kind < 2:
-                y = _rotated(y, rotations + positions * (2 * config.frequencies), config.frequencies)
+                angles = positions
+                if config.has_long_rows:
+                    flags = line_rows + load_int(lora.tables + t.POSITIONS + 1)
+                    angles = 2 * positions + _row_entries(lora.tables, t.POSITIONS, flags, live).to(tl.int32)
+                y = _rotated(y, rotations + angles * (2 * config.frequencies), config.frequencies)
 
-        if kind == 0:
+        if config.only_squares:
+            own = line_rows * (config.query_heads + config.kv_heads) + kind * config.query_heads + heads
+            tl.store(squares + own, tl.reduce(y * y, 1, SUM), mask=live)
+        elif kind == 0:
+            if config.query_growth != 0:
+                y *= 1 + config.query_growth * tl.log((1 + positions // config.original_length).to(tl.float32))[:, None]
             targets = queries + (line_rows * config.query_heads + heads) * size
             store(targets[:, None] + values, y, live[:, None] & (values < size))
         else:
@@ -203,9 +227,20 @@ def _expand_head_tiles(
 
 
 @inline
-def _saved_norms(lora, rows, live):
-    starts = optional_items(lora.tables, lora.tables + lora.part + t.SAVED_NORMS, rows, live)
-    return SavedNorms(lora.tables, lora.arena, starts[:, None])
+def _head_norm(y, lines, squares, kind: tl.constexpr, weight, bias, index, norm: tl.constexpr, config: tl.constexpr):
+    """Normalises lines of queries, whose kind is 0, or of keys."""
+    lora, live = lines.lora, lines.live[:, None]
+    starts = optional_items(lora.tables, lora.tables + lora.part + t.SAVED_NORMS, lines.rows, lines.live)
+    saved = SavedNorms(lora.tables, lora.arena, starts[:, None])
+    if norm.across_heads:
+        values, heads = tl.arange(0, y.shape[1])[None, :], tl.arange(0, config.padded_heads)[None, :]
+        first = lines.rows[:, None] * (config.query_heads + config.kv_heads) + kind * config.query_heads
+        sums = load_float(squares + first + heads, live & (heads < (config.kv_heads if kind else config.query_heads)))
+        columns, inside = lines.heads[:, None] * config.head_size + values, live & (values < config.head_size)
+        y = normalised_across_heads(y, sums, columns, inside, weight, index, norm, saved)
+    else:
+        y = normalised(y, weight, bias, index, norm, saved)
+    return y
 
 
 @inline

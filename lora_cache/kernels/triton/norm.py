@@ -21,10 +21,12 @@ from lora_cache.kernels.triton.language import (
 class NormConfig(NamedTuple):
     """A norm is centred if it has a bias."""
 
-    size: int
-    epsilon: float
-    weight_offset: float
-    alignment: int
+    size: int  # the number of values whose mean square it takes
+    epsilon: float = 0.0
+    weight_offset: float = 0.0
+    alignment: int = 1
+    across_heads: bool = False
+    first: int = 0  # the value of the weight at which this device's heads start
 
 
 class SavedNorms(NamedTuple):
@@ -56,13 +58,21 @@ def normalised(x, weight, bias, index, config: tl.constexpr, saved):
     return x
 
 
+@inline
+def normalised_across_heads(x, squares, columns, inside, weight, index, config: tl.constexpr, saved):
+    """Of each line of x, which is one head at these columns of its row. `squares` sums to that of the whole row."""
+    x *= tl.rsqrt(tl.reduce(squares, 1, SUM) / config.size + config.epsilon)[:, None]
+    weights = _vector(weight, saved, 2 * index, config.first + columns, inside, config.alignment)
+    return x * (weights + config.weight_offset)
+
+
 @triton.jit(do_not_specialize=["part", "index", "update_index"])
 def add_and_normalise(
     tables, arena, part, hidden, out, weight, bias, index, config: tl.constexpr,
     update, update_weight, update_bias, update_index, update_config: tl.constexpr,
-    block_rows: tl.constexpr, block_columns: tl.constexpr,
+    multiplier: tl.constexpr, block_rows: tl.constexpr, block_columns: tl.constexpr,
 ):  # fmt: skip
-    """hidden += update_norm(update), if there is one; out = norm(hidden).
+    """hidden += multiplier * update_norm(update), if there is one; out = norm(hidden). Either norm may be absent.
 
     An update with no norm of its own needs no whole row, so expand has already added it, unless devices had to sum it.
     """
@@ -76,6 +86,8 @@ def add_and_normalise(
         addend = load_float(update + offsets, mask)
         if update_weight is not None:
             addend = normalised(addend, update_weight, update_bias, update_index, update_config, saved)
-        x += addend
+        x += multiplier * addend
         store(hidden + offsets, x, mask)
-    store(out + offsets, normalised(x, weight, bias, index, config, saved), mask)
+    if weight is not None:
+        x = normalised(x, weight, bias, index, config, saved)
+    store(out + offsets, x, mask)

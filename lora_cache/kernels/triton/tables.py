@@ -6,6 +6,7 @@ any step. The header counts every list afresh, so what an earlier step left behi
 
 import zlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ RANK_BLOCK, MAX_SHRINK_SPLITS, MAX_KEY_SPLITS, KEYS_IN_BLOCK = _constants(16, 16
 
 # The header. A list takes two entries: where it starts, and how many items it has.
 TOKEN_IDS, POSITIONS, ROW_BLOCKS, PREFILL_TILES, DECODE_TILES, MERGES, SAVED_EMBEDDINGS = _constants(*range(0, 14, 2))
+# In a model with longrope, the positions are followed by an item for each row, which is 1 if the row is long.
 # Then comes a part for the SGMV over all rows, and one for that over the output rows.
 EXPAND_VECTORS, EXPAND_TILES, SHRINK_VECTORS, SHRINK_TILES, SHRINK_SPLITS, ROWS = _constants(0, 2, 4, 6, 8, 9)
 # This list and SAVED_EMBEDDINGS have an item for each row, or none in a step that has no saved modules. An item is
@@ -93,9 +95,12 @@ def max_table_entries(limits: BatchLimits, spec: ModelSpec) -> int:
     attention = (rows + split_slots(spec.query_heads)) * (ATTENTION_COLUMNS.value + MERGE_COLUMNS.value)
     for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK + len(spec.targets) * MODULE_COLUMNS.value
     for_each_request += 1 + 2 * len(spec.norms)  # for saved modules
-    return int(
-        HEADER_ENTRIES + 2 * limits.max_output_rows + 5 * rows + sgmv + attention + (requests + 1) * for_each_request
-    )
+    for_all_rows = 2 * limits.max_output_rows + (5 + _has_longrope(spec)) * rows
+    return int(HEADER_ENTRIES + for_all_rows + sgmv + attention + (requests + 1) * for_each_request)
+
+
+def _has_longrope(spec: ModelSpec) -> bool:
+    return any(layer.rope and layer.rope.long_frequencies for layer in spec.layers)
 
 
 class _Writer:
@@ -128,6 +133,10 @@ class Tiler:
     def wanted_attention_tiles(self) -> int:
         """As many as fill the GPU."""
         return max(self.processors * self.settings.attention_programs // self.spec.kv_heads, 1)
+
+    @cached_property
+    def _flags_long_rows(self) -> bool:
+        return _has_longrope(self.spec)
 
     def tile(self, batch: Batch) -> StepTables:
         writer = _Writer()
@@ -195,6 +204,8 @@ class Tiler:
         _, count, _, first_block = batch.spans.T
         writer.add_list(TOKEN_IDS, batch.token_ids)
         writer.add_list(POSITIONS, batch.positions)
+        if self._flags_long_rows:
+            writer.append(np.zeros_like(batch.positions) + (0 if batch.long_rows is None else batch.long_rows))
         writer.add_list(ROW_BLOCKS, batch.block_offsets[first_block.repeat(count) + batch.positions // BLOCK_TOKENS])
         spans = np.zeros((len(count), ATTENTION_COLUMNS.value), np.int64)
         spans[:, : batches.SPAN_COLUMNS] = batch.spans
@@ -264,6 +275,7 @@ def some_rows(batch: Batch, start: int, stop: int) -> Batch:
         segments=clipped(batch.segments, start, stop),
         output_rows=batch.output_rows[first_output:last_output] - start,
         output_segments=clipped(batch.output_segments, first_output, last_output),
+        long_rows=None if batch.long_rows is None else batch.long_rows[start:stop],
     )
 
 

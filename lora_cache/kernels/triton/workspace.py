@@ -50,6 +50,7 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "update": (rows * hidden * keeps_updates, torch.float32),
         "foreign_rows": (rows * is_shard, torch.bool),
         "queries": (rows * queries, dtype),
+        "squares": (rows * (spec.query_heads + spec.kv_heads) * _normalises_across_heads(spec), torch.float32),
         "attended": (rows * queries, dtype),
         "split_sums": (split_heads * spec.head_size, torch.float32),
         "split_weights": (split_heads * 2, torch.float32),
@@ -58,6 +59,10 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "output_hidden": (outputs * hidden, torch.float32),
         "logits": (outputs * (spec.vocab_size + MAX_ADDED_TOKENS), torch.float32),
     }
+
+
+def _normalises_across_heads(spec: ModelSpec) -> bool:
+    return any(norm.across_heads for norm in spec.norms)
 
 
 def _unpacking(stack: Stack, dtype: torch.dtype) -> tuple[int, int]:
@@ -82,9 +87,13 @@ def _added_launches(stack: Stack, dtype: torch.dtype) -> int:
 
 
 def rotation_table(rope: RopeSpec, positions: int) -> torch.Tensor:
-    """[position, cosine or sine, frequency]. A GPU's fast sine is wrong for large angles, and its exact one slow."""
-    angles = torch.arange(positions).float()[:, None] * torch.tensor(rope.inverse_frequencies, dtype=torch.float32)
-    return torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude
+    """[position, short or long, cosine or sine, frequency]. Only longrope has long frequencies.
+
+    A GPU's fast sine is wrong for large angles, and its exact one slow.
+    """
+    frequencies = [each for each in (rope.inverse_frequencies, rope.long_frequencies) if each]
+    angles = torch.arange(positions).float()[:, None, None] * torch.tensor(frequencies, dtype=torch.float32)
+    return torch.stack([angles.cos(), angles.sin()], dim=2) * rope.magnitude
 
 
 def graph_shapes(limits: BatchLimits) -> list[StepShape]:
@@ -103,7 +112,7 @@ def graph_shapes(limits: BatchLimits) -> list[StepShape]:
 
 def graph_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
     """The embedding and the head count as one more layer."""
-    launches = (len(spec.layers) + 1) * _LAUNCHES_PER_LAYER
+    launches = (len(spec.layers) + 1) * (_LAUNCHES_PER_LAYER + _normalises_across_heads(spec))
     launches += sum(_added_launches(stack, dtype) for stack in _multiplied(spec))
     return len(graph_shapes(limits)) * launches * GRAPH_BYTES_PER_LAUNCH
 
@@ -119,7 +128,9 @@ def serving_bytes(spec: ModelSpec, limits: BatchLimits) -> int:
 def workspace_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
     buffers = sum(count * kind.itemsize for count, kind in buffer_sizes(spec, dtype, limits).values())
     ropes = {layer.rope for layer in spec.layers if layer.rope is not None}
-    rotations = sum(limits.max_model_len * 2 * len(rope.inverse_frequencies) * 4 for rope in ropes)
+    rotations = sum(
+        limits.max_model_len * 2 * len(rope.inverse_frequencies + rope.long_frequencies) * 4 for rope in ropes
+    )
     unseen = 2 * _CUBLAS_BYTES + _KERNEL_CODE_BYTES + (len(spec.layers) + 1) * _ROUNDING_BYTES_PER_LAYER
     unseen += graph_bytes(spec, dtype, limits)
     unseen += _NCCL_BYTES if spec.shard else 0

@@ -48,7 +48,7 @@ def test_punica_shapes_with_mixed_ranks(shape, graphs):
     triton_rig(PLAIN, graphs=graphs).check(punica_requests(PLAIN, shape, decode_steps=1))
 
 
-@pytest.mark.parametrize("name", ["odd", "every_feature", "gpt2"])
+@pytest.mark.parametrize("name", ["odd", "every_feature", "gpt2", "rare_features"])
 def test_every_feature_of_models_and_adapters(name, graphs):
     requests = [request._replace(decode_steps=1) for request in feature_requests(SPECS[name], ranks=(1, 3, 18))]
     triton_rig(SPECS[name], graphs=graphs).check(requests)
@@ -65,7 +65,10 @@ def test_every_feature_in_16_bits_at_offsets_past_32_bits(name, dtype, graphs):
     rig.check([Request(adapter, 18, decode_steps=1)])
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("every_feature", "float32"), ("gpt2", "float16"), ("odd", "float32")])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("every_feature", "float32"), ("gpt2", "float16"), ("odd", "float32"), ("rare_features", "float32")],
+)
 def test_saved_modules(name, dtype, graphs):
     triton_rig(SPECS[name], getattr(torch, dtype), graphs=graphs, first_byte=2**32).check(saved_requests(SPECS[name]))
 
@@ -91,7 +94,8 @@ def test_work_split_along_inputs_columns_and_keys():
 
 
 def test_a_step_whose_ranks_outgrow_the_buffers_runs_in_parts():
-    spec, limits = replace(PLAIN, layers=PLAIN.layers[:1]), replace(LIMITS, max_batch_tokens=16)
+    spec = SPECS["rare_features"]  # Each part must keep its own long rows.
+    spec, limits = replace(spec, layers=spec.layers[:1]), replace(LIMITS, max_batch_tokens=16)
     huge, small = RandomAdapter(plain_layout(spec, 650, names=("k", "down"))), RandomAdapter(saved_layout(spec, 8))
     rig = triton_rig(spec, limits=limits)
     staged, stage = [], rig.kernels.stage
