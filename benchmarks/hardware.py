@@ -16,7 +16,6 @@ from servers import DEFAULT_MODEL
 from lora_cache.machine import usable_cores
 from lora_cache.models.checkpoint import read_spec
 from lora_cache.models.spec import ModelSpec
-from server.bench.adapters import adapter_values
 from server.bench.workloads import BATCH_WORKLOADS, RANK, Load, batch_adapters
 
 _FEATURES = binding.get_host_cpu_features()
@@ -39,10 +38,10 @@ class Hardware:
         """Returns the output tokens a second of an ideal server.
 
         Its prefill and each of its decode steps take only the longer of their arithmetic time and their memory time.
+        In a mixture, all of a step's tokens are taken to choose the same experts, which reads the least.
         """
-        requests, lora_values = len(adapters), adapter_values(spec, RANK)
-        layer_values = sum(module.inputs * module.outputs for layer in spec.layers for module in layer.modules)
-        head_values = spec.head.inputs * spec.head.outputs
+        requests, head_values = len(adapters), spec.head.inputs * spec.head.outputs
+        layer_values, lora_values = token_values(spec), token_values(spec, RANK)
         values_per_position = requests * layer_values + sum(each is not None for each in adapters) * lora_values
         values_read = layer_values + head_values + len(set(adapters) - {None}) * lora_values
         attention_values = 2 * len(spec.layers) * spec.query_heads * spec.head_size
@@ -56,6 +55,16 @@ class Hardware:
         decoded = range(load.prompt_tokens, load.prompt_tokens + load.output_tokens - 1)
         seconds = step_seconds(0, load.prompt_tokens) + sum(step_seconds(position, 1) for position in decoded)
         return requests * load.output_tokens / seconds
+
+
+def token_values(spec: ModelSpec, rank: int = 0) -> int:
+    """Returns how many of the layers' weights one token reads or, with a rank, how many of a random adapter's."""
+    modules = [module for module in spec.layer_modules if not module.mixture_part]
+    for mixture in spec.mixtures:
+        modules += [module for expert in mixture.experts[: mixture.active] for module in (expert.fused_up, expert.down)]
+    if rank:
+        return rank * sum(module.inputs + module.outputs for module in modules)
+    return sum(module.inputs * module.outputs for module in (*modules, *(each.router for each in spec.mixtures)))
 
 
 def measure_hardware() -> Hardware:

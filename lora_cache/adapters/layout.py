@@ -6,9 +6,10 @@ every row that holds it. The next piece holds the DoRA and bias vectors, and a l
 are any. Nothing is padded.
 """
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,17 +90,14 @@ class Layout:
         return bool((self.modules[:, GAIN_OFFSET] != ABSENT).any())
 
 
+_IN_USE: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
+
+
 def lay_out(spec: ModelSpec, shapes: Mapping[str, LoraShape], saved: SavedLayout | None = None) -> Layout:
     """Returns the layout of an adapter. `shapes` is keyed by module path."""
     targeted = sorted((spec.target_index[path], shape) for path, shape in shapes.items())
-    sized = tuple((index, spec.targets[index].inputs, spec.targets[index].outputs, shape) for index, shape in targeted)
-    return _shared_layout(len(spec.targets), sized, saved)
-
-
-@lru_cache(maxsize=256)
-def _shared_layout(
-    targets: int, sized: tuple[tuple[int, int, int, LoraShape], ...], saved: SavedLayout | None
-) -> Layout:
+    sized = [(index, spec.targets[index].inputs, spec.targets[index].outputs, shape) for index, shape in targeted]
+    targets = len(spec.targets)
     modules = np.tile(np.array([0, 0, ABSENT, ABSENT], np.int64), (targets, 1))
     scales = np.zeros(targets, np.float32)
     max_rank = max(shape.rank for *_, shape in sized)
@@ -113,7 +111,8 @@ def _shared_layout(
                 modules[index, column] = vector_values
                 vector_values += outputs
     pieces = (*row_values.tolist(), *filter(None, (vector_values, saved.values if saved else 0)))
-    return Layout(modules, scales, pieces, max_rank, saved)
+    key = hashlib.sha256(modules.tobytes() + scales.tobytes()).digest(), pieces, saved
+    return _IN_USE.setdefault(key, Layout(modules, scales, pieces, max_rank, saved))
 
 
 @dataclass(frozen=True, kw_only=True)

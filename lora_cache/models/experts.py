@@ -36,17 +36,14 @@ def with_separate_experts(tensors: Mapping[str, StoredTensor], spec: ModelSpec) 
     """Adds a tensor for each matrix of each expert that the checkpoint holds in the fused layout."""
     separate = dict(tensors)
     for mixture in spec.mixtures:
-        stacks = {
-            FUSED_UP: [each.up for each in mixture.experts],
-            FUSED_DOWN: [(each.down,) for each in mixture.experts],
-        }
-        for name, stack_of_each in stacks.items():
-            if (fused := tensors.get(f"{mixture.path}.{name}")) is None:
+        experts = mixture.experts
+        ups, downs = [module for each in experts for module in each.up], [each.down for each in experts]
+        for name, modules in ((f"{mixture.path}.{FUSED_UP}", ups), (f"{mixture.path}.{FUSED_DOWN}", downs)):
+            if (fused := tensors.get(name)) is None:
                 continue
-            _require_plain(fused, f"{mixture.path}.{name}", tensors)
-            modules = [module for stack in stack_of_each for module in stack]
+            _require_plain(fused, name, tensors)
             outputs, inputs = modules[0].outputs, modules[0].inputs
-            if fused.shape != (shape := (len(stack_of_each), len(stack_of_each[0]) * outputs, inputs)):
+            if fused.shape != (shape := (len(experts), len(modules) // len(experts) * outputs, inputs)):
                 raise InvalidArgumentError(
                     f"{fused.name} has shape {list(fused.shape)}, but config.json implies {list(shape)}"
                 )

@@ -1,6 +1,7 @@
 """Checkpoints that transformers saved from a model that bitsandbytes had quantised."""
 
 import math
+import re
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,10 +28,12 @@ class _Bitsandbytes(WeightFormat):
     def __init__(self, config: Fields) -> None:
         self._skipped = published.ModuleList(config, "llm_int8_skip_modules")
         self._skips_head = config.get("llm_int8_skip_modules") is None  # A list replaces this default.
+        # From version 5, transformers holds a layer's experts in two parameters, which bitsandbytes leaves alone.
+        self._skips_experts = re.match(r"[0-4]\.", str(config.get("transformers_version", "4."))) is None
 
     def _quantises(self, matrix: Matrix) -> bool:
         is_linear = matrix.role == "layer" or (matrix.role == "head" and not self._skips_head)
-        return is_linear and matrix not in self._skipped
+        return is_linear and matrix not in self._skipped and not (self._skips_experts and matrix.mixture_part)
 
 
 class Bitsandbytes4Bit(_Bitsandbytes):

@@ -52,7 +52,8 @@ class Gptq(_Transposed):
 
     def packing(self, matrix: Matrix) -> Packing | None:
         settings = self._settings(matrix)
-        is_listed = matrix.path.endswith(self._endings) if matrix.role == "layer" else self._has_head
+        in_a_stage = any(name.endswith(self._endings) for name in matrix.saved_names)
+        is_listed = in_a_stage if matrix.role == "layer" else self._has_head
         return (
             self._packing(settings, matrix.columns) if settings and is_listed and matrix.role != "embedding" else None
         )

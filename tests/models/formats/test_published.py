@@ -29,8 +29,8 @@ def held_bytes(decoder):
     while unseen:
         if isinstance(each := unseen.pop(), torch.Tensor):
             sizes[each.data_ptr()] = each.nbytes
-        elif isinstance(each, list) or is_dataclass(each):
-            unseen += each if isinstance(each, list) else (getattr(each, field.name) for field in fields(each))
+        elif isinstance(each, list | tuple) or is_dataclass(each):
+            unseen += each if isinstance(each, list | tuple) else (getattr(each, field.name) for field in fields(each))
     return sum(sizes.values())
 
 
