@@ -22,7 +22,7 @@ from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
 from lora_cache.kernels.cpu.rotations import Rotations
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
-from lora_cache.kernels.cpu.workspace import buffer_bytes, round_up, scratch_bytes, stride
+from lora_cache.kernels.cpu.workspace import buffer_bytes, padding_bytes, round_up, scratch_bytes, stride
 from lora_cache.kernels.interface import Attention, Kernels, Linear, Mixture, Norm, with_known_tokens
 from lora_cache.kernels.saved import SAVED_HEAD_BYTES, has_saved_modules, saved_norm_tables
 from lora_cache.machine import usable_cores
@@ -77,7 +77,8 @@ class CpuKernels(Kernels[Rows]):
         # Scratch for the most threads, so that the figure is the same on every machine.
         scratch = MAX_THREADS * scratch_bytes(spec) + SAVED_HEAD_BYTES
         collectives = gathering_bytes(spec, limits) + summing_bytes(spec, limits)
-        return sum(buffer_bytes(spec, limits).values()) + rotations + tables + sampling + scratch + collectives
+        buffers = sum(buffer_bytes(spec, limits).values()) + padding_bytes(spec, dtype.itemsize)
+        return buffers + rotations + tables + sampling + scratch + collectives
 
     def load_matrix(self, weight: Tensor) -> Tensor:
         outputs, inputs = weight.shape

@@ -8,6 +8,8 @@ from lora_cache.kernels.cpu.product import PRODUCT_SCRATCH_BYTES
 from lora_cache.models.spec import MixtureSpec, ModelSpec
 from lora_cache.step.limits import BatchLimits
 
+_WIDEST_TILE = 128  # No processor's tile has more columns.
+
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
@@ -15,7 +17,7 @@ def round_up(count: int, unit: int) -> int:
 
 def stride(columns: int) -> int:
     """Room for any processor's widest tile to spill, and an odd number of cache lines so that rows do not clash."""
-    return round_up(columns, 128) + 16
+    return round_up(columns, _WIDEST_TILE) + 16
 
 
 def buffer_bytes(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
@@ -56,6 +58,17 @@ def buffer_bytes(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
         "output_attended": outputs * attended,
     }
     return {name: 4 * count for name, count in values.items()} | routing_bytes(spec, tokens)
+
+
+def padding_bytes(spec: ModelSpec, value_bytes: int) -> int:
+    """Returns the most bytes that filling each matrix's last panels with zeros adds to the weights, on any processor."""
+    stacks = [stack for layer in spec.layers for stack in layer.stacks] + [(spec.head,)]
+    matrices = [(sum(module.outputs for module in stack), stack[0].inputs, stack[0].packing) for stack in stacks]
+    matrices += [] if spec.tied_head else [(spec.vocab_size, spec.hidden_size, spec.embedding.packing)]
+    return sum(
+        -rows % _WIDEST_TILE * (packing.row_bytes if packing else inputs * value_bytes)
+        for rows, inputs, packing in matrices
+    )
 
 
 def scratch_bytes(spec: ModelSpec) -> int:

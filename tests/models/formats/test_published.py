@@ -11,6 +11,7 @@ from lora_cache import InvalidArgumentError
 from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.cpu.backend import CpuKernels
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS
+from lora_cache.kernels.cpu.workspace import padding_bytes
 from lora_cache.memory_plan import plan_memory
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.settings import Settings
@@ -57,8 +58,17 @@ def test_the_cpu_kernels_hold_the_planned_bytes_in_whole_panels(tmp_path, quanti
     (model,) = plan_memory({"": checkpoint.spec}, Settings(device="cpu", quantize=quantize)).models
     with checkpoint.reader(model.dtype, model.spec) as read:
         decoder = Decoder(CpuKernels(model.spec, model.dtype, model.limits, torch.empty(0)), read, read.packed)
-    padding_bytes = -vocab_size % PANEL_COLUMNS * model.spec.embedding.packing.row_bytes
-    assert held_bytes(decoder) == model.weight_bytes + padding_bytes
+    padding = -vocab_size % PANEL_COLUMNS * model.spec.embedding.packing.row_bytes
+    assert held_bytes(decoder) == model.weight_bytes + padding
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_workspace_counts_the_padding_of_the_panels(tmp_path, family):
+    checkpoint = Checkpoint(make_model(tmp_path, family))
+    (model,) = plan_memory({"": checkpoint.spec}, Settings(device="cpu")).models
+    with checkpoint.reader(model.dtype, model.spec) as read:
+        decoder = Decoder(CpuKernels(model.spec, model.dtype, model.limits, torch.empty(0)), read)
+    assert 0 < held_bytes(decoder) - model.weight_bytes <= padding_bytes(model.spec, model.dtype.itemsize)
 
 
 def matrices(folder):
