@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.json_file import Fields, quoted
-from lora_cache.models.spec import RopeSpec
+from lora_cache.models.spec import ModelSpec, RopeSpec
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 
@@ -59,11 +59,37 @@ def rope_spec(config: Fields, head_size: int) -> RopeSpec:
         case "yarn":
             factor = rope.number("factor", config.count("max_position_embeddings") / rope.count(ORIGINAL_LENGTH))
             frequencies, magnitude = _yarn(rope, periods, factor), _yarn_magnitude(rope, factor)
+        # In other families, transformers keeps the KV from before the switch, so an answer depends on the cache.
+        case "longrope" if config.get("model_type") == "phi3":
+            return _longrope(rope, periods, config.count("max_position_embeddings"))
         case other:
             raise InvalidArgumentError(
-                f"the RoPE type {quoted(other)} is not supported; default, linear, llama3 and yarn are"
+                f"the RoPE type {quoted(other)} is not supported; default, linear, llama3 and yarn are, "
+                "and longrope in phi3 models"
             )
     return RopeSpec(tuple(frequencies.tolist()), magnitude)
+
+
+def switch_length(spec: ModelSpec) -> int | None:
+    """Returns the longest sequence that takes the short frequencies, or None if the model does not have longrope."""
+    ropes = (layer.rope for layer in spec.layers if layer.rope and layer.rope.long_frequencies)
+    return next((rope.original_length for rope in ropes), None)
+
+
+def _longrope(rope: Fields, periods: Tensor, declared_length: int) -> RopeSpec:
+    """Slows each pair by a factor of its own. Short and long sequences have different factors, but one magnitude."""
+
+    def frequencies(name: str) -> tuple[float, ...]:
+        factors = rope.get(name)
+        is_whole = isinstance(factors, list) and len(factors) == len(periods)
+        if not is_whole or not all(type(each) in (int, float) and 1e-30 < each < 1e30 for each in factors):
+            raise rope.wrong(name, f"a list of {len(periods)} numbers above 0, one for each pair that longrope turns")
+        return tuple((1.0 / (torch.tensor(factors, dtype=torch.float32) * periods)).tolist())
+
+    length = rope.count(ORIGINAL_LENGTH, least=2)
+    factor = max(rope.number("factor", declared_length / length), 1.0)
+    magnitude = rope.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(length)))
+    return RopeSpec(frequencies("short_factor"), magnitude, length, frequencies("long_factor"))
 
 
 def _llama3(rope: Fields, frequencies: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ MODELS = {
     "untied": ("qwen3", {"tie_word_embeddings": False}),
     "gemma2": ("gemma2", {}),
     "gpt2": ("gpt2", {}),
+    "granite": ("granite", {}),
+    "olmo2": ("olmo2", {}),
 }
 FINETUNES = {
     "tied": {
@@ -57,6 +59,11 @@ FINETUNES = {
         "everything": {"modules_to_save": ["ln_1", "wte"], "bias": "all", "vocab_size": LARGER},
         "tokens": {"trainable_token_indices": [3, 258]},
     },
+    "granite": {
+        "both ends": {"modules_to_save": ENDS, "vocab_size": LARGER},
+        "tokens": {"trainable_token_indices": {"embed_tokens": [3, 11], "lm_head": [7, 256]}},
+    },
+    "olmo2": {"norms": {"modules_to_save": ["q_norm", "k_norm", "post_attention_layernorm"]}},
 }
 
 

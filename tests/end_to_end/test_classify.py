@@ -132,10 +132,11 @@ def test_a_classifier_skips_the_padding_that_it_was_trained_with(client, long_mo
         assert client.classify(text, lora_task_id=1).logits == close_to(expected)
 
 
-@pytest.mark.parametrize("family", [*FAMILY_CONFIGS, "gemma3"])
+@pytest.mark.parametrize("family", [*FAMILY_CONFIGS, "gemma3", "mistral3"])
 @pytest.mark.parametrize("given", [{}, {"pad_token_id": None}, {"pad_token_id": 7}])
 def test_the_padding_token_is_the_one_that_transformers_finds(tmp_path, family, given):
-    config = {"model_type": family} | ({"text_config": given} if family == "gemma3" else given)
+    wrapped = {"gemma3": {"text_config": given}, "mistral3": {"text_config": {"model_type": "ministral3", **given}}}
+    config = {"model_type": family} | wrapped.get(family, given)
     (tmp_path / "config.json").write_text(json.dumps(config))
     expected = AutoConfig.from_pretrained(tmp_path).get_text_config().pad_token_id
     assert read_pad_token_id(tmp_path / "config.json") == expected

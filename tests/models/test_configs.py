@@ -20,6 +20,10 @@ from tests.support.tiny import FAMILY_CONFIGS
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+OLMO3_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192, "attention_factor": 1.2}
+BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+FACTORS = {"short_factor": [1 + index / 50 for index in range(48)], "long_factor": [1 + index for index in range(48)]}
+PHI3_128K = {"model_type": "phi3", "max_position_embeddings": 131072}
 OLDER_SPELLINGS = [
     {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": None, "torch_dtype": "float16"},
     {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 3.0}, "num_key_value_heads": None},
@@ -35,6 +39,17 @@ OLDER_SPELLINGS = [
     {"model_type": "gemma3_text", "rope_theta": 2e6, "rope_local_base_freq": 2e4, "sliding_window_pattern": 2},
     {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2},
     {"model_type": "phi3", "partial_rotary_factor": 0.75, "sliding_window": 2047},
+    *(PHI3_128K | {"rope_scaling": {"type": name, **FACTORS}} for name in ("longrope", "su", "yarn")),
+    PHI3_128K
+    | {"rope_scaling": {"type": "longrope", **FACTORS}, "num_attention_heads": 24, "partial_rotary_factor": 0.75},
+    PHI3_128K
+    | {"rope_scaling": {"type": "longrope", "factor": 4.0, **FACTORS}, "original_max_position_embeddings": 64},
+    PHI3_128K | {"rope_scaling": {"type": "longrope", "attention_factor": 1.5, **FACTORS}},
+    {"model_type": "smollm3", "rope_theta": 5e6, "rope_scaling": YARN, "num_key_value_heads": None},
+    {"model_type": "olmo2", "rope_theta": 5e5, "num_key_value_heads": 8},
+    {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": OLMO3_YARN, **BOTH_KINDS},
+    {"model_type": "olmo3", "rope_theta": 1e4, **BOTH_KINDS},
+    {"model_type": "ministral3", "rope_theta": 1e4},
 ]
 
 
@@ -59,9 +74,18 @@ def test_both_spellings_give_the_model_that_transformers_builds(older):
     assert spec.weight_values == sum(parameter.numel() for parameter in model.parameters())
     rotary = type(model.model.rotary_emb)(config)
     for index, layer in enumerate(spec.layers):
-        kind = f"{config.layer_types[index]}_" if older["model_type"] == "gemma3_text" else ""
+        kind = f"{config.layer_types[index]}_" if older["model_type"] in ("gemma3_text", "olmo3") else ""
         assert list(layer.rope.inverse_frequencies) == getattr(rotary, f"{kind}inv_freq").tolist()
         assert layer.rope.magnitude == pytest.approx(getattr(rotary, f"{kind}attention_scaling"), rel=1e-12)
+    if spec.layers[0].rope.long_frequencies:
+        rotary(torch.zeros(1), torch.tensor([[spec.layers[0].rope.original_length]]))
+        assert list(spec.layers[0].rope.long_frequencies) == rotary.inv_freq.tolist()
+
+
+def test_olmo3_with_one_set_of_rope_parameters_scales_only_its_full_layers():
+    published = {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": OLMO3_YARN}
+    saved_again = {"model_type": "olmo3", "rope_theta": None, "rope_parameters": OLMO3_YARN | {"rope_theta": 5e5}}
+    assert spec_from_config(saved_again) == spec_from_config(published)
 
 
 def test_yarn_extends_the_length():
@@ -71,13 +95,25 @@ def test_yarn_extends_the_length():
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2.0}}, "longrope"),
+        ({"rope_scaling": {"type": "longrope", **FACTORS}}, "longrope in phi3"),
+        (PHI3_128K | {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "short_factor.*longrope"),
+        (PHI3_128K | {"rope_scaling": {"type": "su", **FACTORS, "long_factor": [1.0] * 47}}, "long_factor.* 48 "),
+        (PHI3_128K | {"rope_scaling": {"type": "su", **FACTORS, "long_factor": [0] * 48}}, "long_factor.*above 0"),
+        (PHI3_128K | {"rope_scaling": {"type": "su", **FACTORS, "long_mscale": 1.2}}, "long_mscale"),
+        ({"model_type": "phi3", "lm_head_bias": True}, "lm_head_bias"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers.* 36 "),
+        ({"model_type": "olmo2", "clip_qkv": 8.0}, "clip_qkv"),
+        ({"model_type": "olmo3", "mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "ministral3", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "ministral3", "num_hidden_layers": 2, "sliding_window": 8, **BOTH_KINDS}, "layer_types"),
+        ({"model_type": "mistral3"}, "text_config"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3", "is_causal": False}}, "is_causal"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "relu2"}, "relu2"),
@@ -107,14 +143,17 @@ def test_reading_a_config_does_not_import_transformers():
 
 FIELD_NAMES = {name for _, defaults, _ in FAMILIES.values() for name in defaults}
 FIELD_NAMES |= {"rope_scaling", "rope_parameters", "layer_types", "architectures", "dtype", "quantization_config"}
-ROPE_NAMES = sorted({*YARN, *LLAMA3, "rope_theta", "beta_fast", "mscale", "mscale_all_dim", "partial_rotary_factor"})
+FIELD_NAMES |= {"no_rope_layers", "text_config"}
+ROPE_NAMES = sorted(
+    {*YARN, *LLAMA3, *FACTORS, "rope_theta", "beta_fast", "mscale", "mscale_all_dim", "partial_rotary_factor"}
+)
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(sorted(FAMILIES)),
     st.dictionaries(st.sampled_from(sorted(FIELD_NAMES)), JSON_VALUES, max_size=2),
-    st.sampled_from([{}, YARN, LLAMA3]),
+    st.sampled_from([{}, YARN, LLAMA3, {"type": "longrope", **FACTORS}]),
     st.dictionaries(st.sampled_from(ROPE_NAMES), JSON_VALUES, max_size=2),
 )
 def test_any_config_is_accepted_or_refused(family, changes, rope, rope_changes):

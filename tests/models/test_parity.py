@@ -5,10 +5,12 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration, GranitePreTrainedModel
+from transformers.modeling_layers import GenericForSequenceClassification
 
-from tests.support.parity import assert_equal_to_peft, small_engine
+from tests.support.parity import PROMPT, TOLERANCE, assert_equal_to_peft, small_engine
 from tests.support.tiny import FAMILY_CONFIGS, load_model, make_adapter, make_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -22,6 +24,10 @@ VARIANTS = {
     ),
     "gemma3-scaled": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "phi3-partial-rope": ("phi3", {"partial_rotary_factor": 0.75}),
+    "smollm3-biases": ("smollm3", {"attention_bias": True, "mlp_bias": True, "no_rope_layers": [0, 1]}),
+    "granite-biases-tied": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "olmo2-biases": ("olmo2", {"attention_bias": True, "num_key_value_heads": 4}),
+    "ministral3-window": ("ministral3", {"sliding_window": 12}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "n_inner": 80, "tie_word_embeddings": False}),
 }
 
@@ -131,3 +137,21 @@ def test_internlm2_equals_the_llama_with_its_weights(tmp_path, kernels):
         uploads.append(as_internlm2(adapters[-1], tmp_path / f"fused-{feature}", file))
     with small_engine(model, kernels) as engine:
         assert_equal_to_peft(engine, llama, adapters, uploads=uploads)
+
+
+class GraniteClassifier(GenericForSequenceClassification, GranitePreTrainedModel):
+    """Transformers has no classifier for Granite, so this one is made as it makes those of the other families."""
+
+
+@pytest.mark.parametrize("kernels", ["reference", "cpu"])
+def test_granite_does_not_scale_a_classifiers_logits(tmp_path, kernels):
+    model, config = (
+        make_model(tmp_path / "model", "granite"),
+        LoraConfig(task_type="SEQ_CLS", target_modules=["v_proj"], init_lora_weights=False),
+    )
+    classifier = get_peft_model(GraniteClassifier.from_pretrained(model, num_labels=3), config).eval()
+    classifier.save_pretrained(tmp_path / "adapter")
+    expected = classifier(input_ids=torch.tensor([PROMPT])).logits[0].tolist()
+    with small_engine(model, kernels) as engine:
+        task_id = engine.upload_adapter(tmp_path / "adapter").lora_task_id
+        assert engine.classify(PROMPT, lora_task_id=task_id).logits == pytest.approx(expected, abs=TOLERANCE)

@@ -1,6 +1,7 @@
 """Tiny random models and adapters, made offline, and transformers + PEFT as the oracle for them."""
 
 import warnings
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -21,6 +22,13 @@ CHAT_TEMPLATE = (
 SHAPES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
 LLAMA_SHAPES = SHAPES | {"intermediate_size": 96, "num_key_value_heads": 2}
 GEMMA_SHAPES = LLAMA_SHAPES | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 12}
+SHORT_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 2.0,
+}
 FAMILY_CONFIGS = {
     "llama": LLAMA_SHAPES,
     "mistral": LLAMA_SHAPES | {"sliding_window": 12},
@@ -28,17 +36,17 @@ FAMILY_CONFIGS = {
     "qwen3": LLAMA_SHAPES | {"head_dim": 32},
     "gemma2": GEMMA_SHAPES | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "gemma3_text": GEMMA_SHAPES | {"sliding_window_pattern": 2},
+    "smollm3": LLAMA_SHAPES | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 12},
+    "granite": LLAMA_SHAPES | MULTIPLIERS,
+    "olmo2": LLAMA_SHAPES,
+    "olmo3": LLAMA_SHAPES
+    | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"], "rope_scaling": SHORT_YARN},
+    "ministral3": LLAMA_SHAPES | {"head_dim": 32, "rope_parameters": SHORT_YARN | {"llama_4_scaling_beta": 0.3}},
     "phi3": LLAMA_SHAPES | {"sliding_window": 12},
     "gpt2": SHAPES,
 }
 # Granite's experts have a gate and an up projection that together are square, as in granite-3.1-1b-a400m.
 EXPERTS = LLAMA_SHAPES | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
-MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.2,
-    "residual_multiplier": 0.7,
-    "logits_scaling": 2.0,
-}
 MIXTURE_CONFIGS = {
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 96, "head_dim": 32, "norm_topk_prob": True},
     "mixtral": EXPERTS | {"intermediate_size": 96, "sliding_window": 12},
@@ -49,7 +57,7 @@ MIXTURE_CONFIGS = {
 def make_model(folder, family="llama", seed=0, **config):
     """Saves a model of this `model_type`, in float32 unless `dtype` says otherwise, and returns its folder."""
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
-    fields = (FAMILY_CONFIGS | MIXTURE_CONFIGS)[family] | tokens | config
+    fields = deepcopy((FAMILY_CONFIGS | MIXTURE_CONFIGS)[family] | tokens | config)  # Transformers edits its parts.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
     random = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():

@@ -11,14 +11,24 @@ from lora_cache.messages import Chat, Classification, Completion, Prompt
 from lora_cache.models.json_file import Fields, read_object
 
 # These are transformers' values for a config that has no `pad_token_id`. The other families then have none.
-_DEFAULT_PAD_TOKEN_IDS = {"gemma2": 0, "gemma3": 0, "gemma3_text": 0, "phi3": 32000}
+_DEFAULT_PAD_TOKEN_IDS = {
+    "gemma2": 0,
+    "gemma3": 0,
+    "gemma3_text": 0,
+    "ministral3": 11,
+    "olmo2": 1,
+    "olmo3": 1,
+    "phi3": 32000,
+    "smollm3": 128004,
+}
 
 
 def read_pad_token_id(config_file: Path) -> int | None:
     """Returns the `pad_token_id` that transformers finds in a base model's config."""
     config = Fields(read_object(config_file), config_file.name)
     text_config = config.section("text_config").values or config.values
-    found = text_config.get("pad_token_id", _DEFAULT_PAD_TOKEN_IDS.get(config.get("model_type")))
+    family = text_config.get("model_type") or config.get("model_type")
+    found = text_config.get("pad_token_id", _DEFAULT_PAD_TOKEN_IDS.get(str(family)))
     return found if isinstance(found, int) else None
 
 

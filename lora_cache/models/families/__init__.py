@@ -4,7 +4,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.families import gemma, gpt2, granite, internlm2, llama, mistral, mixtral, phi3, qwen
+from lora_cache.models.families import (
+    gemma,
+    gpt2,
+    granite,
+    internlm2,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen,
+    smollm3,
+    vision,
+)
 from lora_cache.models.json_file import Fields, quoted
 from lora_cache.models.spec import ModelSpec
 
@@ -20,6 +34,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], Callable[[Fields], ModelSpec]]] =
     "phi3": ("Phi3ForCausalLM", phi3.DEFAULTS, phi3.spec),
     "internlm2": ("InternLM2ForCausalLM", internlm2.DEFAULTS, internlm2.spec),
     "gpt2": ("GPT2LMHeadModel", gpt2.DEFAULTS, gpt2.spec),
+    "smollm3": ("SmolLM3ForCausalLM", smollm3.DEFAULTS, smollm3.spec),
+    "olmo2": ("Olmo2ForCausalLM", olmo.OLMO2_DEFAULTS, olmo.olmo2_spec),
+    "olmo3": ("Olmo3ForCausalLM", olmo.OLMO3_DEFAULTS, olmo.olmo3_spec),
+    "ministral3": ("Ministral3ForCausalLM", ministral3.DEFAULTS, ministral3.spec),
+    "mistral3": ("Mistral3ForConditionalGeneration", {"tie_word_embeddings": True}, ministral3.with_vision_spec),
     "granite": ("GraniteForCausalLM", granite.DEFAULTS, granite.spec),
     "granitemoe": ("GraniteMoeForCausalLM", granite.MOE_DEFAULTS, granite.moe_spec),
     "mixtral": ("MixtralForCausalLM", mixtral.DEFAULTS, mixtral.spec),
@@ -47,15 +66,15 @@ def spec_from_config(values: dict[str, Any]) -> ModelSpec:
 
 def name_in_spec(spec: ModelSpec, saved_name: str) -> str | None:
     """Returns the spec's name for a saved module or tensor, or None if text never passes through it."""
-    if spec.family == "gemma3":
-        return gemma.name_in_text_model(saved_name)
+    if spec.family in vision.FAMILIES:
+        return vision.name_in_text_model(saved_name)
     return _renamed(saved_name, _RENAMES.get(spec.family, {}).items())
 
 
 def saved_names(spec: ModelSpec, path: str) -> tuple[str, ...]:
     """Returns every name that a checkpoint may have for the spec's module."""
-    if spec.family == "gemma3":
-        return gemma.names_with_vision(path)
+    if spec.family in vision.FAMILIES:
+        return vision.names_with_vision(path)
     older = _renamed(path, ((new, old) for old, new in _RENAMES.get(spec.family, {}).items()))
     return (path,) if older == path else (path, older)
 

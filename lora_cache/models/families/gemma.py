@@ -1,9 +1,8 @@
 """Gemma 2 and 3 have norms on both sides of each block, and sliding windows in many layers."""
 
-import re
 from dataclasses import replace
 
-from lora_cache.models.families.shared import Blocks, checkpoint_dtype, refuse_flags, sliding_layers
+from lora_cache.models.families.shared import Blocks, checkpoint_dtype, refuse_flags, sliding_layers, with_rope
 from lora_cache.models.json_file import Fields
 from lora_cache.models.spec import LayerSpec, ModelSpec
 
@@ -46,8 +45,7 @@ def gemma3_spec(config: Fields) -> ModelSpec:
 
     def blocks_with_rope(kind: str, theta: str, scaling: dict[str, object]) -> Blocks:
         parameters = config.section("rope_parameters").section(kind).values | scaling
-        rope = {"rope_parameters": parameters, "rope_scaling": None, "rope_theta": config.get(theta)}
-        return Blocks(Fields(config.values | rope, config.what), norm_offset=1.0)
+        return Blocks(with_rope(config, parameters, config.get(theta)), norm_offset=1.0)
 
     full = blocks_with_rope("full_attention", "rope_theta", config.section("rope_scaling").values)
     local = blocks_with_rope("sliding_attention", "rope_local_base_freq", {})
@@ -65,21 +63,6 @@ def gemma3_with_vision_spec(config: Fields) -> ModelSpec:
     outer = {name: config.get(name) for name in ("model_type", "tie_word_embeddings")}
     spec = gemma3_spec(Fields(GEMMA3_DEFAULTS | text.values | outer, text.what))
     return replace(spec, checkpoint_dtype=checkpoint_dtype(config), logit_softcap=None)
-
-
-def name_in_text_model(name: str) -> str | None:
-    """Returns the text model's name for a tensor of Gemma 3 with vision, saved in the old or the new layout.
-
-    Returns None for a tensor that only images pass through.
-    """
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
-        return None
-    return re.sub(r"^(model\.)language_model\.|^language_model\.", r"\1", name)
-
-
-def names_with_vision(path: str) -> tuple[str, ...]:
-    """Returns the names that `name_in_text_model` turns into this one."""
-    return path, f"language_model.{path}", re.sub(r"^model\.", "model.language_model.", path)
 
 
 def _layer(blocks: Blocks, index: int, slides: bool, *, head_norms: bool) -> LayerSpec:

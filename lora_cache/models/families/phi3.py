@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from lora_cache.errors import InvalidArgumentError
-from lora_cache.models.families.shared import LLAMA_DEFAULTS, Blocks
-from lora_cache.models.json_file import Fields, quoted
-from lora_cache.models.rope import rope_fields
+from lora_cache.models.families.shared import LLAMA_DEFAULTS, Blocks, refuse_fields, with_rope
+from lora_cache.models.json_file import Fields
+from lora_cache.models.rope import ORIGINAL_LENGTH, rope_fields
 from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Module
 
 DEFAULTS = LLAMA_DEFAULTS | {
@@ -13,13 +12,16 @@ DEFAULTS = LLAMA_DEFAULTS | {
     "hidden_size": 3072,
     "intermediate_size": 8192,
     "max_position_embeddings": 4096,
+    ORIGINAL_LENGTH: 4096,
     "rms_norm_eps": 1e-5,
 }
 
 
 def spec(config: Fields) -> ModelSpec:
-    if (rope_type := rope_fields(config).get("rope_type")) in ("su", "yarn"):
-        raise InvalidArgumentError(f"the RoPE type {quoted(rope_type)}, which in Phi-3 is longrope, is not supported")
+    refuse_fields(config, "attention_bias", "mlp_bias", "lm_head_bias")
+    refuse_fields(rope := rope_fields(config), "short_mscale", "long_mscale")
+    if rope.get("rope_type") in ("su", "yarn"):  # These are Phi-3's older names for longrope.
+        config = with_rope(config, rope.values | {"rope_type": "longrope"}, None)
     blocks = Blocks(config, partial_rope=True)
     return blocks.model([_layer(blocks, index) for index in blocks.layer_indices])
 

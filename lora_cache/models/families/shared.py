@@ -48,6 +48,18 @@ def refuse_flags(config: Fields, *names: str) -> None:
             raise InvalidArgumentError(f"a model with {name} is not supported")
 
 
+def refuse_fields(config: Fields, *names: str) -> None:
+    """Refuses settings that the family's relatives have, and that transformers would pass over in this family."""
+    for name in filter(config.get, names):
+        raise config.wrong(name, "left out, because this family does not have it")
+
+
+def with_rope(config: Fields, parameters: dict[str, Any], theta: object) -> Fields:
+    """Returns the config of the layers that have these RoPE parameters. `theta` applies if they give none."""
+    rope = {"rope_parameters": parameters, "rope_scaling": None, "rope_theta": theta}
+    return Fields(config.values | rope, config.what)
+
+
 def sliding_layers(config: Fields, by_default: Callable[[int], bool]) -> list[bool]:
     """Says which layers have a sliding window. It follows `layer_types`, or the family's rule in older configs."""
     count, kinds = config.count("num_hidden_layers", most=MAX_LAYERS), config.get("layer_types")
@@ -63,6 +75,8 @@ class Blocks:
     """Makes the parts of a Llama-like model from a config. A family changes them with `dataclasses.replace`."""
 
     def __init__(self, config: Fields, *, norm_offset: float = 0.0, partial_rope: bool = False) -> None:
+        if not config.get("is_causal", True):
+            raise InvalidArgumentError("a model with bidirectional attention (is_causal is false) is not supported")
         self.config, self._norm_offset = config, norm_offset
         self.hidden = config.count("hidden_size")
         self.intermediate = config.count("intermediate_size")

@@ -24,6 +24,7 @@ FORMS = {
 CONFIGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"num_key_value_heads": 1},
+    "olmo3": {"num_key_value_heads": 1},
     "qwen2": {"tie_word_embeddings": True},
 }
 

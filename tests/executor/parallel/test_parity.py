@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from lora_cache import Engine, Tier
-from tests.executor.parallel.models import BORDER_PROMPT
+from tests.executor.parallel.models import BORDER_PROMPT, Case
 from tests.support.parity import PROMPT, TOLERANCE, small_engine
+from tests.support.saved_modules import make_finetune
 from tests.support.serving import REAL_MODEL, assert_drains, exactly
 from tests.support.tiny import FAMILY_CONFIGS, make_adapter
 
@@ -24,6 +25,13 @@ def test_each_family_on_two_ranks(two_ranks, case_of, family):
     case_of(family).assert_equal_to_peft(two_ranks)
 
 
+@pytest.mark.parametrize("family", ["olmo2", "olmo3"])
+def test_saved_norms_that_span_the_heads_of_both_ranks(two_ranks, case_of, tmp_path, family):
+    model = case_of(family).model
+    norms = make_finetune(tmp_path, model, modules_to_save=["q_norm", "k_norm", "post_feedforward_layernorm"])
+    Case(model, [norms.folder]).assert_equal_to_peft(two_ranks)
+
+
 def test_an_adapter_adds_no_collective(two_ranks, case_of, monkeypatch):
     case, kernels, shapes = case_of(FAMILIES[0]), two_ranks._loop._executor.local.kernels[0], []
     all_reduce = kernels.all_reduce
@@ -36,7 +44,7 @@ def test_an_adapter_adds_no_collective(two_ranks, case_of, monkeypatch):
 
 
 def test_four_ranks_repeat_kv_heads_and_sum_alike_in_any_batch(case_of):
-    cases = [case_of(family) for family in ("llama", "phi3", "internlm2", "gpt2")]
+    cases = [case_of(family) for family in ("llama", "phi3", "internlm2", "gpt2", "olmo2")]
     with small_engine([case.model for case in cases], "cpu", tensor_parallel=4) as engine:
         for case in cases:
             case.assert_equal_to_peft(engine)
@@ -46,7 +54,9 @@ def test_four_ranks_repeat_kv_heads_and_sum_alike_in_any_batch(case_of):
         assert [each.result().logprobs for each in together] == [alone.logprobs] * 3
 
 
-@pytest.mark.parametrize(("kernels", "families"), [("reference", ["gpt2", "gemma2"]), ("triton", ["gpt2"])])
+@pytest.mark.parametrize(
+    ("kernels", "families"), [("reference", ["gpt2", "gemma2", "olmo2", "olmo3"]), ("triton", ["gpt2"])]
+)
 def test_the_other_back_ends(case_of, kernels, families):
     cases = [case_of(family) for family in families]
     with small_engine([case.model for case in cases], kernels, tensor_parallel=2, max_batch_tokens=64) as engine:
