@@ -12,12 +12,12 @@ class Tokens(Protocol):
     def __getitem__(self, positions: slice, /) -> list[int]: ...
 
 
-def root_key(model: str, salt: str) -> bytes:
-    """Returns the key that starts a chain of block keys.
+def root_key(model: str, salt: str, variant: str = "") -> bytes:
+    """Returns the key that starts a chain of block keys. `variant` tells apart a model's ways of computing KV.
 
     Each part is prefixed with its length, so different parts never hash the same bytes.
     """
-    parts = (part.encode(errors="surrogatepass") for part in (model, salt))
+    parts = (part.encode(errors="surrogatepass") for part in (model, salt, variant))
     return sha256(b"root" + b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
 
 
@@ -50,7 +50,7 @@ class BlockTable:
 
     def adopt_keys(self, other: "BlockTable", blocks: int) -> None:
         """Takes the keys that another table has worked out, for leading blocks that are the same in both."""
-        if len(self._keys) == 1:
+        if self._keys == other._keys[:1]:  # This table has no keys yet, and the two have the same root.
             self._keys = other._keys[: blocks + 1]
 
     def cached_prefix(self, max_blocks: int) -> list[Entry]:

@@ -19,6 +19,7 @@ from lora_cache.memory_plan import MemoryPlan
 from lora_cache.messages import ModelStats
 from lora_cache.models.checkpoint import CONFIG, Checkpoint
 from lora_cache.models.json_file import decode_text, quoted
+from lora_cache.models.rope import switch_length
 from lora_cache.models.sandbox import check_template
 from lora_cache.models.text_settings import TextSettings
 from lora_cache.models.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class ServedModel(ScheduledModel):
 
     def __init__(self, index: int, name: str, checkpoint: Checkpoint, plan: MemoryPlan, chat_template: str) -> None:
         self.memory = memory = plan.models[index]
-        super().__init__(index, name, memory.kv_bytes(BLOCK_TOKENS), memory.limits)
+        super().__init__(index, name, memory.kv_bytes(BLOCK_TOKENS), memory.limits, switch_length(memory.spec))
         self.checkpoint = checkpoint
         self.dtype = memory.dtype
         self._pad_token_id = read_pad_token_id(checkpoint.folder / CONFIG)

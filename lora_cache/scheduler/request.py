@@ -47,6 +47,7 @@ class Request:
 
     num_tokens: int = field(init=False)
     max_kv_tokens: int = field(init=False)
+    is_long: bool = False  # whether it takes longrope's long frequencies; `RopeSwitch` decides
     num_scheduled_tokens: int = 0
     num_computed_tokens: int = 0
     num_cached_prompt_tokens: int = 0
@@ -81,7 +82,7 @@ class Request:
 
     def make_ready(self, pool: Pool) -> None:
         """Gives the request its block table, and takes from its adapter all that scheduling needs."""
-        model, root = self.model, root_key(self.model.name, self.salt)
+        model, root = self.model, root_key(self.model.name, self.salt, "long" if self.is_long else "")
         self.table = BlockTable(pool, root, self.token_ids, BLOCK_TOKENS, model.block_bytes, model.index)
         if self.version is None:
             return
@@ -138,4 +139,4 @@ class Request:
     def _span(self, first: int, end: int, output_rows: int, output: Output) -> Span:
         token_ids = self.token_ids[first:end] or _FED_BACK
         adapter = self.adapter if first >= self.adapter_start else None
-        return Span(self.request_id, token_ids, first, self.table.offsets, adapter, output_rows, output)
+        return Span(self.request_id, token_ids, first, self.table.offsets, adapter, output_rows, output, self.is_long)

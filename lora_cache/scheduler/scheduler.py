@@ -18,6 +18,7 @@ from lora_cache.scheduler.fairness import Fairness, offers
 from lora_cache.scheduler.group import ChoiceTokens, Group
 from lora_cache.scheduler.lanes import Lanes
 from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.rope_switch import RopeSwitch
 from lora_cache.scheduler.speculation import Speculation
 from lora_cache.scheduler.stats import count_adapter_lookup, count_admission, model_stats, tier_stats
 from lora_cache.scheduler.tenant import NO_TENANT, Tenant
@@ -63,6 +64,7 @@ class Scheduler:
         self._requests: dict[int, Request] = {}
         self._diagnosis = Diagnosis(limits, busy_rows)
         self._speculation = Speculation(max_drafts, limits, busy_rows)
+        self._rope_switch = RopeSwitch()
 
     @property
     def idle(self) -> bool:
@@ -119,6 +121,7 @@ class Scheduler:
             lease=self._catalog.residency.lease(version, kv_bytes),
             adapter_found_in=found_in,
         )
+        self._rope_switch.add(request)
         self.disk_queue.add(request)
         return request
 
@@ -143,6 +146,7 @@ class Scheduler:
                 self.waiting.remove(request)
             if request.version:
                 self._catalog.residency.release(request.version)
+        self._rope_switch.remove(request)
         self._catalog.residency.end_lease(request.lease)
         self._lanes.of[request.model].requests -= 1
         self.fairness.leave(request.share)
@@ -157,6 +161,8 @@ class Scheduler:
         """Finds device bytes for running requests first, then for new pins, waiting requests and drafts."""
         self._diagnosis.record(now)  # An empty plan has had no commit to do this.
         self._just_preempted.clear()
+        for request in self._rope_switch.take_crossed():
+            self._start_again(request)
         bottleneck = self._grow(now)
         if self._just_preempted:
             self._admit(now, only_claims=True)
@@ -259,6 +265,14 @@ class Scheduler:
         self._just_preempted.add(request)
         insort(self.waiting, request, key=_by_age)
         self.preemptions += 1
+
+    def _start_again(self, request: Request) -> None:
+        """Sends a request back to wait with a new table. Unlike after a preemption, its tenant pays for the work."""
+        if request.table.blocks:  # otherwise it was preempted while its last step ran
+            self._leave_device(request)
+            insort(self.waiting, request, key=_by_age)
+        request.was_preempted, request.preempted_at_tokens, request.needed_bytes = True, -1, 0
+        request.make_ready(self._pool)
 
     def _load_pins(self, now: float) -> StepBottleneck | None:
         outcome = self._catalog.load_pins(now)

@@ -20,6 +20,7 @@ class ScheduledModel:
     name: str
     block_bytes: int
     limits: BatchLimits
+    rope_switch_length: int | None = None  # With longrope, a longer sequence has other KV at every position.
 
 
 @dataclass(eq=False, slots=True)

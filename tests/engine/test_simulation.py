@@ -19,6 +19,7 @@ from lora_cache.engine.loop import Loop
 from lora_cache.scheduler.budget import Budget
 from lora_cache.scheduler.disk_queue import DiskQueue
 from lora_cache.scheduler.request import Request
+from lora_cache.scheduler.rope_switch import RopeSwitch
 from lora_cache.scheduler.scheduler import Scheduler
 from lora_cache.scheduler.speculation import Speculation
 from tests.support.simulator.rig import Rig
@@ -91,7 +92,18 @@ def run_a_span_across_the_invocation(patch):
 
 
 def leave_the_salt_out_of_the_key(patch):
-    patch(lora_cache.scheduler.request, "root_key", lambda model, salt: kv.blocks.root_key(model, ""))
+    patch(lora_cache.scheduler.request, "root_key", lambda model, _, variant: kv.blocks.root_key(model, "", variant))
+
+
+def give_short_and_long_blocks_one_key(patch):
+    patch(lora_cache.scheduler.request, "root_key", lambda model, salt, _: kv.blocks.root_key(model, salt))
+
+
+def go_on_with_the_short_frequencies(patch):
+    def add(self, request):
+        request.is_long = request.num_tokens > (request.model.rope_switch_length or request.num_tokens)
+
+    patch(RopeSwitch, "add", add)
 
 
 def evict_the_source_of_a_copy(patch):
@@ -297,6 +309,8 @@ FAULTS = {
     name_an_activated_adapter_a_block_late: "read other KV",
     run_a_span_across_the_invocation: "read other weights",
     leave_the_salt_out_of_the_key: "read other KV",
+    give_short_and_long_blocks_one_key: "read other KV",
+    go_on_with_the_short_frequencies: "differs from that of the request run alone",
     evict_the_source_of_a_copy: "source changed",
     move_the_end_of_a_copy: "a copy's",
     run_before_the_load_ends: "a step read other",

@@ -67,7 +67,7 @@ class Model(ScheduledModel):
     memory = SimpleNamespace(spec=SimpleNamespace(weight_format=None, devices=1))
 
     def __init__(self, rig, index, block_bytes):
-        super().__init__(index, f"model {index}", block_bytes, rig.limits)
+        super().__init__(index, f"model {index}", block_bytes, rig.limits, rig.rope_switch_length)
         self.fingerprint, self._rig = str(index), rig
 
     def digest_key(self, has_dora):

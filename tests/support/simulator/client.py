@@ -42,6 +42,7 @@ class Client:
         invocation = invocation_of(request.version.description) if request.version else ()
         self._adapter_start = adapter_start(self.prompt_ids, invocation)
         self.states = [hash(tuple(self.salt.encode()))]  # those that the request would have if it ran alone
+        self.long_states = [self.states[0] + 1]  # the same, with longrope's long frequencies
         for token_id in self.prompt_ids:
             self._append(token_id)
 
@@ -50,7 +51,13 @@ class Client:
         return self.adapter_cells if position >= self._adapter_start else []
 
     def _append(self, token_id):
-        self.states.append(next_state(self.states[-1], token_id, adapter_hash(self.cells_at(len(self.states) - 1))))
+        adapter = adapter_hash(self.cells_at(len(self.states) - 1))
+        for states in (self.states, self.long_states):
+            states.append(next_state(states[-1], token_id, adapter))
+
+    def _states_of(self, length):
+        """Returns the states that a sequence of this many tokens has."""
+        return self.long_states if length > (self.job.model.rope_switch_length or length) else self.states
 
     def read(self):
         """Takes what the loop has delivered, without waiting."""
@@ -64,13 +71,14 @@ class Client:
         except LoraCacheError as error:
             self.ended, self.error = True, error
         if self.ended and self.request:
-            alone = list(map(choose, self.states[len(self.prompt_ids) : -1]))
+            alone = [choose(self._states_of(each)[each]) for each in range(len(self.prompt_ids), len(self.states) - 1)]
             assert self.output == alone, "the output differs from that of the request run alone"
         if self.ended and not self.error:
             stops = [index + 1 for index, token in enumerate(self.output) if token in self.sampling.stop_token_ids]
             assert len(self.output) == min([*stops, self.request.max_tokens]), "an answer has the wrong length"
             scored = self.prompt_ids[1:] if self.sampling.prompt_logprobs else []
-            assert self.scores == list(map(score, self.states[1:], scored)), "the prompt's scores are wrong"
+            states = self._states_of(len(self.prompt_ids))
+            assert self.scores == list(map(score, states[1:], scored)), "the prompt's scores are wrong"
 
 
 _NEVER_AWAITED = threading.Event()

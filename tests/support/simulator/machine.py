@@ -75,8 +75,9 @@ class Machine:
 
         width = model.block_bytes // BLOCK_TOKENS
         cells = [cell for offset in span.block_offsets for cell in read(self.device, offset, BLOCK_TOKENS * width)]
-        context = [client.states[0], *cells[width - 1 : span.first_position * width : width]]
-        assert context == client.states[: span.first_position + 1], "a step read other KV than the request's"
+        expected = client.long_states if span.is_long else client.states
+        context = [expected[0], *cells[width - 1 : span.first_position * width : width]]
+        assert context == expected[: span.first_position + 1], "a step read other KV than the request's"
 
         states, adapter = context[-1:], adapter_hash(adapter_cells)
         for position, token_id in enumerate(span.token_ids, span.first_position):

@@ -35,6 +35,7 @@ class Rig:
         overlaps=False,
         max_drafts=0,
         busy_rows=128,
+        rope_switch_length=None,
     ):
         self.now = 0.0
         self.step_seconds = [STEP_SECONDS] * len(block_bytes)
@@ -45,6 +46,7 @@ class Rig:
 
         self.limits = BatchLimits(max_batch_size=max_batch_size, max_batch_tokens=max_batch_tokens, max_model_len=4096)
         self.watermark_bytes, self.max_waiting = watermark_bytes, max_waiting
+        self.rope_switch_length = rope_switch_length
         self.pool = WatchedPool(device_bytes, host_bytes, ALIGNMENT)
         self.models = [Model(self, index, size) for index, size in enumerate(block_bytes)]
         self.catalog = Catalog(self.pool, self.models)

@@ -38,6 +38,7 @@ class Simulation:
             "store": MemoryStore() if seed % 2 else None,
             "overlaps": seed % 3 > 0,
             "max_drafts": (0, 0, 0, 0, 1, 4, 20)[seed % 7],
+            "rope_switch_length": {8: 16, 9: 35, 10: 49}.get(seed % 11),
         }
         self.rig = Rig(**self.options)
         self.failure_chance = random.choice((0, 0.05, 0.2))  # of each write and each access to the disk

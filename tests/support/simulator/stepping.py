@@ -48,7 +48,9 @@ class WatchedScheduler(Scheduler):
 
     def prepare(self, now):
         rig, were_running = self._rig, set(self.running)
+        were_short = {request for request in were_running if not request.is_long}
         transfers = super().prepare(now)
+        were_running -= {request for request in were_short if request.is_long}  # These left to start again.
         rig.trace.append((transfers.moves, [copy.runs for copy in transfers.copies]))
         invariants.check_admissions(rig, were_running)
         rig.check()
