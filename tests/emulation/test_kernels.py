@@ -8,6 +8,8 @@ import torch
 
 from lora_cache import LoraCacheError
 from lora_cache.adapters.config import MAX_RANK
+from lora_cache.kernels.interface import Kernels
+from lora_cache.models.sharding import shard_spec
 from tests.emulation.rigs import PLAIN, EmulatedRig
 from tests.support.emulation.gpus import A100, H100
 from tests.support.kernel_cases import (
@@ -50,6 +52,17 @@ def test_saved_modules_with_tokens_that_only_the_device_knows():
     drawn = torch.tensor([spec.vocab_size + 39, *second.token_ids[1:]], device=H100)
     overlapped = replace(second, token_ids=np.arange(-len(drawn), 0))
     rig.compare(rig.kernels.with_saved_heads(rig.kernels.run(overlapped, drawn), overlapped), second)
+
+
+def test_the_rare_features_on_the_second_of_two_devices(monkeypatch):
+    """The other device stands as one whose values are all half of this one's."""
+    monkeypatch.setattr(Kernels, "all_reduce", staticmethod(lambda rows: rows.mul_(1.5)), raising=False)
+    whole = SPECS["rare_features"]
+    spec = shard_spec(replace(whole, layers=whole.layers[:1]), 2, rank=1)
+    rig = EmulatedRig(spec, torch.float16, graphs=False)
+    for batch in rig.place([Request(RandomAdapter(varied_layout(spec, (2, 5))), 18, 1), Request(None, 11, 1)]):
+        batch.token_ids[:] += spec.shard.tokens.start  # or the other device would have their embeddings
+        rig.compare(rig.kernels.run(batch), batch)
 
 
 def test_unaligned_sizes_in_float32():

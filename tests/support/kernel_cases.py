@@ -23,7 +23,7 @@ from lora_cache.models.spec import LayerSpec, MlpSpec, ModelSpec, Module, NormSp
 from lora_cache.step.batch import build_batch
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 from lora_cache.step.plan import PlacedAdapter, Span
-from tests.support.packed import random_packed
+from tests.support.packed import packed_spec, random_packed
 
 LIMITS = BatchLimits(max_batch_size=8, max_batch_tokens=48, max_model_len=512)
 PUNICA_SHAPES = ("distinct", "uniform", "skewed", "identical")
@@ -135,6 +135,16 @@ QWEN_2_5_0_5B = make_spec(
     hidden=896, heads=14, kv_heads=2, head_size=64, mlp=4864, vocab=151936, layers=24, biased=("q", "k", "v"),
     tied_head=True,
 )  # fmt: skip
+QWEN_3_30B_A3B = make_spec(
+    hidden=2048, heads=32, kv_heads=4, head_size=128, mlp=768, vocab=151936, layers=48, head_norms=True,
+    mixtures=({"count": 128, "active": 8, "renormalised": True},),
+)  # fmt: skip
+
+
+def with_packed_experts(spec, packing):
+    """Only the MLPs are packed, so that the model's other kernels stay as they are."""
+    pairs = zip(spec.layers, packed_spec(spec, packing).layers, strict=True)
+    return replace(spec, weight_format=packing, layers=tuple(replace(old, mlp=new.mlp) for old, new in pairs))
 
 
 def random_weights(spec, dtype):

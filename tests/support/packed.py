@@ -63,8 +63,9 @@ def random_packed(spec):
         zeros = order = None
         if packing.has_zeros:
             zeros = torch.randint(len(values), scales.shape, generator=generator).byte()
-        if packing.gathers:  # The modules of a stack share one order.
-            order = (torch.randperm(packing.columns, generator=torch.Generator().manual_seed(inputs)) % inputs).int()
+        if packing.gathers:  # The modules of a stack share one order, and each expert has its own.
+            generator.manual_seed(zlib.crc32(module.path.rpartition(".")[0].encode()))
+            order = (torch.randperm(packing.columns, generator=generator) % inputs).int()
         return PackedMatrix(packing, codes, scales.to(getattr(torch, packing.scale_dtype)), zeros, order)
 
     return read

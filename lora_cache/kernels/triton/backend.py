@@ -1,8 +1,7 @@
 """The kernel interface on Triton and cuBLAS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +15,14 @@ from lora_cache.kernels.triton.configs import Configs, padded
 from lora_cache.kernels.triton.expand import ExpandConfig, expand, expand_heads
 from lora_cache.kernels.triton.language import INTERPRETED
 from lora_cache.kernels.triton.launch_table import LaunchSettings, launch_settings
+from lora_cache.kernels.triton.mixture import MixtureOperations, in_one_tensor, pair_blocks
 from lora_cache.kernels.triton.norm import add_and_normalise
 from lora_cache.kernels.triton.packed_products import PackedProducts
-from lora_cache.kernels.triton.program import Beside, Launch, Operation, capture, run_eagerly
+from lora_cache.kernels.triton.program import Launch, Operation, Rows, beside, capture, register_share, run_eagerly
 from lora_cache.kernels.triton.sgmv import shrink
 from lora_cache.kernels.triton.tables import (
-    ALL_ROWS_PART,
     HEADER_ENTRIES,
     MAX_KEY_SPLITS,
-    OUTPUT_PART,
     SAVED_EMBEDDINGS,
     TOKEN_IDS,
     StepShape,
@@ -43,19 +41,6 @@ _INTERPRETER_PROCESSORS = 2
 # Attention's and merge's programs stride over their work, so these two only concern speed.
 _USUAL_PROMPTS, _MERGED_ROWS_AT_ONCE = 8, 32
 _USUAL_HEAD_BYTES = 256
-_WARP_THREADS, _MAX_THREAD_REGISTERS, _PROCESSOR_REGISTERS = 32, 255, 65536
-
-
-class Rows(NamedTuple):
-    values: Tensor  # as many rows as a step can have
-    is_output: bool = False
-
-    def count_in(self, shape: StepShape) -> int:
-        return shape.output_rows if self.is_output else shape.rows
-
-    @property
-    def part(self) -> int:
-        return OUTPUT_PART if self.is_output else ALL_ROWS_PART
 
 
 class TritonKernels(Kernels[Rows]):
@@ -109,12 +94,16 @@ class TritonKernels(Kernels[Rows]):
     def load_packed(self, matrix: PackedMatrix) -> PackedMatrix:
         return self._packed.reordered(matrix).to(self.device)
 
+    def load_experts(self, count: int, linears: Iterator[Linear]) -> tuple[Linear, ...]:
+        return in_one_tensor(count, linears)
+
     def prepare(self, forward: Callable[[], Rows]) -> None:
         needed = self.workspace_bytes(self.spec, self.dtype, self.limits)
         with on_device(self.device), explain_out_of_memory(self.device, "the workspace", needed):
             self.record(forward)
             # Tables of zeros are a step with no work: every kernel compiles, and none touches the arena.
-            for count in self._packed.row_counts if self.spec.weight_format else (1,):
+            counts = {fewest for each in self.spec.mixtures for _, fewest, _ in pair_blocks(each, self._settings)}
+            for count in sorted(counts.union(self._packed.row_counts if self.spec.weight_format else (1,))):
                 rows, outputs = min(count, self.limits.max_batch_tokens), min(count, self.limits.max_output_rows)
                 run_eagerly(self.operations, StepShape(rows, min(rows, outputs), prefills=True, adapters=True))
             if self.arena.is_cuda:
@@ -132,7 +121,8 @@ class TritonKernels(Kernels[Rows]):
 
     def run(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
         step, rows = self.tiler.tile(batch), len(batch.token_ids)
-        # Only ranks above 512 outgrow the buffers. Halves of a step are steps too, as in chunked prefill.
+        # Only ranks above 512 outgrow the buffers, or many adapters that treat each expert differently. Halves of a
+        # step are steps too, as in chunked prefill.
         if step.partial_rows > max_partial_rows(self.limits) or len(step.tables) > len(self._buffers["tables"]):
             if rows == 1:
                 raise LoraCacheError("a step's tables outgrow the limits that the kernels were prepared for")
@@ -260,7 +250,7 @@ class TritonKernels(Kernels[Rows]):
 
         # Without a stated limit, ptxas may spill a few registers to fit one more program. Wide heads need them all.
         programs = settings.attention_programs if spec.head_size * self.dtype.itemsize <= _USUAL_HEAD_BYTES else 1
-        decode_registers = _register_share(programs, settings.decode_warps)
+        decode_registers = register_share(programs, settings.decode_warps)
         merging = decode._replace(block_keys=0, stages=0)  # merge uses neither, so they need not recompile it
         self.operations += [
             self._launch(attend, prefill_grid, (*arguments, prefill), settings.prefill_warps),
@@ -282,12 +272,13 @@ class TritonKernels(Kernels[Rows]):
             config = config._replace(multiplier=self.spec.residual_multiplier, accumulates=True)
             return self.normalise(self._expand(linear, base, hidden, config), norm)
         update = self._expand(linear, base, self._rows("update", linear.outputs, x.is_output), config)
-        if self.spec.shard:
-            self._sum_over_devices(update)
-        return self._add_and_normalise(hidden, norm, update.values, post_norm)
+        return self._add_update(update, post_norm, hidden, norm)
 
     def mix_experts(self, x: Rows, mixture: Mixture, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
-        raise InvalidArgumentError("these kernels do not run mixtures of experts: give --kernels reference")
+        update = self._rows("update", self.spec.hidden_size, x.is_output)
+        operations = MixtureOperations(mixture, x, self._configs, self._packed, self._arena_values)
+        self.operations += operations.all(self._shrink(x, mixture.router, x.values), update.values)
+        return self._add_update(update, post_norm, hidden, norm)
 
     def keep_outputs(self, attended: Rows, hidden: Rows) -> tuple[Rows, Rows]:
         def gather(source: Tensor, name: str) -> Rows:
@@ -316,6 +307,11 @@ class TritonKernels(Kernels[Rows]):
         """A graph sums its padding too, which nothing reads. Equal GPUs pad a step alike."""
         self.operations.append(lambda shape: self.all_reduce(rows.values[: rows.count_in(shape)]))
 
+    def _add_update(self, update: Rows, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
+        if self.spec.shard:
+            self._sum_over_devices(update)
+        return self._add_and_normalise(hidden, norm, update.values, post_norm)
+
     def _sgmv_arguments(self, rows: Rows, linear: Linear) -> tuple[object, ...]:
         tables, partials = self._buffers["tables"], self._buffers["partials"]
         return tables, self._arena_values, partials, rows.part, linear.first_target, linear.inputs
@@ -327,7 +323,7 @@ class TritonKernels(Kernels[Rows]):
         def grid(shape: StepShape) -> tuple[int]:
             return (min(rows.count_in(shape) * work_per_row, most),)
 
-        self.operations.append(self._launch(kernel, grid, arguments, warps, _register_share(programs, warps)))
+        self.operations.append(self._launch(kernel, grid, arguments, warps, register_share(programs, warps)))
 
     def _shrink(self, rows: Rows, linear: Linear, x: Tensor | None) -> Launch:
         programs, warps = self._settings.shrink_programs, self._settings.shrink_warps
@@ -337,7 +333,7 @@ class TritonKernels(Kernels[Rows]):
         def grid(shape: StepShape) -> tuple[int]:
             return (most if shape.adapters and rows.count_in(shape) else 0,)
 
-        return self._launch(shrink, grid, arguments, warps, _register_share(programs, warps))
+        return self._launch(shrink, grid, arguments, warps, register_share(programs, warps))
 
     def _multiply(self, x: Rows, linear: Linear) -> Tensor:
         """Wx, with shrink beside it."""
@@ -348,8 +344,7 @@ class TritonKernels(Kernels[Rows]):
             torch.mm(x.values[:rows], linear.weight.T, out=base[:rows])
 
         matmul = self._packed.product(linear.packed, x.values, x.part, x.count_in, base) if linear.packed else plain
-        shrinks = self._shrink(x, linear, x.values)
-        self.operations += [Beside(matmul, shrinks)] if self._settings.shrinks_beside else [shrinks, matmul]
+        self.operations += beside(matmul, self._shrink(x, linear, x.values), self._settings)
         return base
 
     def _expand(
@@ -377,11 +372,6 @@ class TritonKernels(Kernels[Rows]):
             self._launch(add_and_normalise, lambda shape: (-(-out.count_in(shape) // rows),), arguments, warps)
         )
         return out
-
-
-def _register_share(programs: int, warps: int) -> int:
-    """SGMV's programs stride over the work, so they must all fit a multiprocessor: late ones would double the time."""
-    return min(_PROCESSOR_REGISTERS // (programs * warps * _WARP_THREADS) // 8 * 8, _MAX_THREAD_REGISTERS)  # in eights
 
 
 def _check_gpu(name: str, capability: tuple[int, int], dtype: torch.dtype) -> None:

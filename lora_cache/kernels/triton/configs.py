@@ -8,9 +8,10 @@ from lora_cache.kernels.triton.attention import AttentionConfig
 from lora_cache.kernels.triton.expand import ExpandConfig, HeadsConfig
 from lora_cache.kernels.triton.launch_table import LaunchSettings
 from lora_cache.kernels.triton.norm import NormConfig
+from lora_cache.kernels.triton.routing import MixtureConfig
 from lora_cache.kernels.triton.sgmv import ShrinkConfig
 from lora_cache.kernels.triton.tables import RANK_BLOCK
-from lora_cache.models.spec import ModelSpec, RopeSpec
+from lora_cache.models.spec import MixtureSpec, ModelSpec, RopeSpec
 
 _LEAST_DOT_SIZE = 16
 _USUAL_HEAD_BYTES = 256
@@ -61,6 +62,19 @@ class Configs:
         settings, modules = self.settings, len(linear.widths)
         return ExpandConfig(
             self.spec.alignment_values, modules, settings.tile_rows, settings.vector_columns, settings.tile_columns
+        )
+
+    def mixture(self, mixture: MixtureSpec) -> MixtureConfig:
+        return MixtureConfig(
+            alignment=self.spec.alignment_values,
+            experts=len(mixture.experts),
+            padded_experts=padded(len(mixture.experts)),
+            active=mixture.active,
+            renormalised=mixture.renormalised,
+            activation=self.spec.activation,
+            tile_rows=self.settings.tile_rows,
+            block_inputs=padded(self.settings.shrink_block_bytes // self.itemsize // RANK_BLOCK.value),
+            stages=self.settings.shrink_stages,
         )
 
     def heads(self, linear: Linear, attention: Attention) -> HeadsConfig:

@@ -123,7 +123,7 @@ def _expand_tiles(
         if config.looks_up or config.is_looked_up:
             saved = optional_items(lora.tables, lora.tables + t.SAVED_EMBEDDINGS, rows, in_tile)
             y = or_saved(y, lora.arena, saved[:, None], columns[None, :], inside[None, :], config.alignment)
-        y = softcap(_activated(y * config.multiplier, config), config.softcap)
+        y = softcap(activated(y * config.multiplier, config), config.softcap)
         if config.gated:
             y *= _projected(lora, tile, base_rows, in_tile, bias, 1, width, columns, inside, config)
         if position_embedding is not None:
@@ -136,7 +136,7 @@ def _expand_tiles(
 
 
 @inline
-def _activated(x, config: tl.constexpr):
+def activated(x, config: tl.constexpr):
     if config.activation == "silu":
         x = x / (1 + tl.exp(-x))
     elif config.activation == "gelu_tanh":

@@ -40,6 +40,12 @@ class LaunchSettings:
     packed_stages: int = 3
     has_warp_groups: bool = False  # four warps multiply together, which changes the best order of the codes
 
+    expert_outputs: int = 64  # these three are for a step that gives each expert few rows
+    expert_columns: int = 128
+    expert_stages: int = 4
+    expert_pairs: int = 64  # the most rows of one expert that go through `tl.dot` together
+    expert_lora_programs: int = 3
+
     sample_block: int = 4096  # logits that a row's program reads at once
     sample_warps: int = 32
 
@@ -49,9 +55,14 @@ class LaunchSettings:
 
 # By compute capability. A GPU without a row takes the defaults, which fit the least shared memory of any since sm_80.
 LAUNCH_TABLE: dict[tuple[int, int], LaunchSettings] = {
-    (8, 0): LaunchSettings(prefill_lines=128, prefill_warps=8),
+    (8, 0): LaunchSettings(prefill_lines=128, prefill_warps=8, expert_pairs=128),
     (9, 0): LaunchSettings(
-        vector_columns=1024, prefill_lines=128, prefill_key_bytes=16384, prefill_warps=8, has_warp_groups=True
+        vector_columns=1024,
+        prefill_lines=128,
+        prefill_key_bytes=16384,
+        prefill_warps=8,
+        has_warp_groups=True,
+        expert_pairs=128,
     ),
 }
 

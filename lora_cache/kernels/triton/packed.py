@@ -58,7 +58,7 @@ class PackedConfig(NamedTuple):
 
 
 @inline
-def _weights(matrix, zeros, outputs, live, first_column, config: tl.constexpr):
+def unpacked_block(matrix, zeros, outputs, live, first_column, config: tl.constexpr):
     """Gives float32 [outputs, a block of columns]. Those outside the matrix are zero."""
     count: tl.constexpr = outputs.shape[0]
     run_columns: tl.constexpr = RUN_WORDS * 32 // config.bits
@@ -113,7 +113,7 @@ def multiply(words, scales, zeros, outputs, columns, tables, part, x, out, parti
             inputs = first + tl.arange(0, config.block_columns)[None, :]
             mask = (rows < row_count)[:, None] & (inputs < columns)
             x_block = tl.load(x + rows[:, None] * columns + inputs, mask=mask, other=0.0)
-            weights = narrow(_weights(matrix, zeros, own, own < outputs, first, config), x_block.dtype)
+            weights = narrow(unpacked_block(matrix, zeros, own, own < outputs, first, config), x_block.dtype)
             sums = dot(weights, tl.trans(x_block), sums)
         wanted = (rows < row_count)[None, :] & (own < outputs)[:, None]
         if splits == 1:
@@ -154,6 +154,6 @@ def unpack(words, scales, zeros, outputs, columns, first_output, tables, out, co
         live = lines < load_int(tables + t.ALL_ROWS_PART + t.ROWS)
         own = tl.load(tables + load_int(tables + t.TOKEN_IDS) + lines, mask=live, other=0).to(tl.int32)
     first = tl.program_id(1) * config.block_columns
-    weights = _weights(Matrix(words, scales, outputs, columns), zeros, own, live, first, config)
+    weights = unpacked_block(Matrix(words, scales, outputs, columns), zeros, own, live, first, config)
     inputs = first + tl.arange(0, config.block_columns)[None, :]
     store(out + lines[:, None] * columns + inputs, weights, live[:, None] & (inputs < columns))

@@ -11,7 +11,7 @@ from torch import Tensor
 from lora_cache.kernels.triton.language import as_table
 from lora_cache.kernels.triton.launch_table import LaunchSettings
 from lora_cache.kernels.triton.packed import MAX_SPLITS, RUN_WORDS, PackedConfig, add_splits, multiply, unpack
-from lora_cache.kernels.triton.program import Launch, Operation, Series
+from lora_cache.kernels.triton.program import ALL_REGISTERS, Launch, Operation, Series
 from lora_cache.kernels.triton.tables import StepShape
 from lora_cache.models.formats.packed import PackedMatrix, code_values
 from lora_cache.models.spec import GROUP_UNIT, Packing
@@ -21,7 +21,6 @@ _MOST_COLUMNS = 128  # in a block of many rows, which has few registers to spare
 _LEAST_SPLIT_BLOCKS = 2  # of columns, so that a program has one to load while it works on another
 _UNPACKED_OUTPUTS, _UNPACKED_COLUMNS = 32, 128
 _ADDED_OUTPUTS = 1024
-_ALL_REGISTERS = 255  # Without a stated limit, ptxas may spill a few to fit one more program.
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class PackedProducts:
         columns = settings.packed_columns if rows == _FEW_ROWS else min(settings.packed_columns, _MOST_COLUMNS)
         if self.dtype == torch.float32:  # Without tensor cores, a thread holds whole rows of both operands.
             columns = GROUP_UNIT
-        config = self._config(packing, settings.packed_outputs, columns)
+        config = self.config(packing, settings.packed_outputs, columns)
         config = config._replace(block_rows=rows, stages=settings.packed_stages)
         tables, partials = self.buffers["tables"], self.buffers["unpacked"].view(torch.float32)
 
@@ -93,7 +92,7 @@ class PackedProducts:
 
         arguments = *_matrix_arguments(matrix), tables, part, x, out, partials, config
         return [
-            Launch(multiply, grid, arguments, settings.packed_warps, _ALL_REGISTERS, settings.launches_early),
+            Launch(multiply, grid, arguments, settings.packed_warps, ALL_REGISTERS, settings.launches_early),
             self._launch(add_splits, adding_grid, (tables, part, partials, out, outputs, _ADDED_OUTPUTS)),
         ]
 
@@ -122,7 +121,7 @@ class PackedProducts:
     def _unpack(
         self, matrix: PackedMatrix, first: int, tables: Tensor | None, out: Tensor, lines: Callable[[StepShape], int]
     ) -> Launch:
-        config = self._config(matrix.packing, _UNPACKED_OUTPUTS, _UNPACKED_COLUMNS)
+        config = self.config(matrix.packing, _UNPACKED_OUTPUTS, _UNPACKED_COLUMNS)
 
         def grid(shape: StepShape) -> tuple[int, int]:
             return -(-lines(shape) // _UNPACKED_OUTPUTS), -(-matrix.packing.columns // _UNPACKED_COLUMNS)
@@ -134,7 +133,7 @@ class PackedProducts:
     ) -> Launch:
         return Launch(kernel, grid, arguments, early=self.settings.launches_early)
 
-    def _config(self, packing: Packing, outputs: int, columns: int) -> PackedConfig:
+    def config(self, packing: Packing, outputs: int, columns: int) -> PackedConfig:
         return PackedConfig(
             bits=packing.bits,
             dealt=self._dealt(packing),

@@ -8,20 +8,37 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lora_cache.kernels.triton.language import INTERPRETED
-from lora_cache.kernels.triton.tables import StepShape
+from lora_cache.kernels.triton.launch_table import LaunchSettings
+from lora_cache.kernels.triton.tables import ALL_ROWS_PART, OUTPUT_PART, StepShape
 
 logger = logging.getLogger("lora_cache")
 
 Operation = Callable[[StepShape], object]
 
+ALL_REGISTERS = 255  # of a thread. Without a stated limit, ptxas may spill a few to fit one more program.
+_WARP_THREADS, _PROCESSOR_REGISTERS = 32, 65536
+
 # The interpreter keeps its state in globals, which two engines would share.
 _ONE_AT_A_TIME = threading.Lock() if INTERPRETED else contextlib.nullcontext()
+
+
+class Rows(NamedTuple):
+    values: Tensor  # as many rows as a step can have
+    is_output: bool = False
+
+    def count_in(self, shape: StepShape) -> int:
+        return shape.output_rows if self.is_output else shape.rows
+
+    @property
+    def part(self) -> int:
+        return OUTPUT_PART if self.is_output else ALL_ROWS_PART
 
 
 @dataclass(frozen=True)
@@ -70,6 +87,15 @@ class Beside:
     def __call__(self, shape: StepShape) -> None:
         self.main(shape)
         self.side(shape)
+
+
+def beside(matmul: Operation, shrink: Operation, settings: LaunchSettings) -> list[Operation]:
+    return [Beside(matmul, shrink)] if settings.shrinks_beside else [shrink, matmul]
+
+
+def register_share(programs: int, warps: int) -> int:
+    """SGMV's programs stride over the work, so they must all fit a multiprocessor: late ones would double the time."""
+    return min(_PROCESSOR_REGISTERS // (programs * warps * _WARP_THREADS) // 8 * 8, ALL_REGISTERS)  # in eights
 
 
 def flattened(operations: Sequence[Operation]) -> Iterator[Operation]:

@@ -78,7 +78,7 @@ def _module_entry(lora, tile, module):
 
 
 @inline
-def _rank_rows(lora, tile, ranks, live, value_offset, alignment: tl.constexpr):
+def rank_rows(lora, tile, ranks, live, value_offset, alignment: tl.constexpr):
     pieces = tl.load(lora.tables + load_int(tile + t.PIECES) + ranks, mask=live, other=0)
     return in_arena(lora.arena, pieces, value_offset, alignment)
 
@@ -121,7 +121,7 @@ def _shrink_tiles(lora, x, tile_rows: tl.constexpr, width: tl.constexpr, block: 
         live = ranks < tl.load(entries + t.RANK, mask=in_stack, other=0)
         if tl.reduce(live.to(tl.int32), 0, MAX) > 0:
             row_offsets = tl.load(entries + t.ROW_OFFSET, mask=in_stack, other=0)
-            a = _rank_rows(lora, tile, ranks, live, row_offsets, config.alignment)
+            a = rank_rows(lora, tile, ranks, live, row_offsets, config.alignment)
             first_row, in_tile = tl.load(tile + t.FIRST_ROW), rows < load_int(tile + t.ROW_COUNT)
             if x is None:
                 token_ids = lora.tables + load_int(lora.tables + t.TOKEN_IDS)
@@ -133,14 +133,14 @@ def _shrink_tiles(lora, x, tile_rows: tl.constexpr, width: tl.constexpr, block: 
                 start = split * split_inputs
                 stop = tl.minimum(start + split_inputs, lora.inputs)
                 x_rows = x + first_row * lora.inputs + rows * lora.inputs
-                sums = _products(x_rows, in_tile, a, live, start, stop, lora.inputs, tile_rows, block, config)
+                sums = row_products(x_rows, in_tile, a, live, start, stop, lora.inputs, tile_rows, block, config)
             out = _partial_sums(lora, tile, first_rank, split, splits, config.modules)
             out += rows[:, None] * (t.RANK_BLOCK * config.modules) + lanes[None, :]
             tl.store(out, sums, mask=in_tile[:, None] & in_stack[None, :])
 
 
 @inline
-def _products(
+def row_products(
     x, in_tile, a, live, start, stop, inputs, tile_rows: tl.constexpr, block: tl.constexpr, config: tl.constexpr
 ):
     """[rows, lanes]: each row of x times each rank row of A, over the inputs from start to stop."""
@@ -175,25 +175,25 @@ def add_lora(y, lora, tile, module, columns, inside, config: tl.constexpr):
             if y.shape[0] == 1:
                 # B is loaded last so that Triton lays the product out as B, and moves only the sums between threads.
                 sums = _vector_splits(lora, tile, first_rank, module, config.modules)
-                b = _b_block(lora, tile, first_rank, rank, b_offset, columns, inside, config.alignment)
+                b = b_block(lora, tile, first_rank, rank, b_offset, columns, inside, config.alignment)
                 delta += tl.reduce(b.to(tl.float32) * tl.reduce(sums, 1, SUM)[:, None], 0, SUM)[None, :]
             else:
-                b = _b_block(lora, tile, first_rank, rank, b_offset, columns, inside, config.alignment)
+                b = b_block(lora, tile, first_rank, rank, b_offset, columns, inside, config.alignment)
                 shrunk = _add_splits(lora, tile, first_rank, module, y.shape[0], config.modules)
                 delta = dot(narrow(shrunk, b.dtype), b, delta)
         if bias_offset >= 0:
-            delta += _vector(lora, tile, bias_offset, columns, inside, config.alignment)
+            delta += load_vector(lora, tile, bias_offset, columns, inside, config.alignment)
         y += scale * delta
         if gain_offset >= 0:
-            y *= 1 + _vector(lora, tile, gain_offset, columns, inside, config.alignment)
+            y *= 1 + load_vector(lora, tile, gain_offset, columns, inside, config.alignment)
     return y
 
 
 @inline
-def _b_block(lora, tile, first_rank, rank, b_offset, columns, inside, alignment: tl.constexpr):
+def b_block(lora, tile, first_rank, rank, b_offset, columns, inside, alignment: tl.constexpr):
     """Loads [ranks, columns] of B, for one block of ranks."""
     ranks = first_rank + tl.arange(0, t.RANK_BLOCK)
-    rows = _rank_rows(lora, tile, ranks, ranks < rank, b_offset, alignment)
+    rows = rank_rows(lora, tile, ranks, ranks < rank, b_offset, alignment)
     return tl.load(rows[:, None] + columns[None, :], mask=(ranks < rank)[:, None] & inside[None, :], other=0.0)
 
 
@@ -220,6 +220,6 @@ def _add_splits(lora, tile, first_rank, module, tile_rows: tl.constexpr, modules
 
 
 @inline
-def _vector(lora, tile, value_offset, columns, inside, alignment: tl.constexpr):
+def load_vector(lora, tile, value_offset, columns, inside, alignment: tl.constexpr):
     vector = in_arena(lora.arena, tl.load(tile + t.VECTORS), value_offset, alignment)
     return load_float(vector + columns, inside)[None, :]

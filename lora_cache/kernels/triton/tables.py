@@ -5,9 +5,10 @@ any step. The header counts every list afresh, so what an earlier step left behi
 """
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import triton.language as tl
@@ -15,8 +16,14 @@ import triton.language as tl
 from lora_cache.adapters import layout as layouts
 from lora_cache.adapters.config import MAX_RANK
 from lora_cache.kernels.saved import has_saved_modules, saved_norm_tables
+from lora_cache.kernels.triton.expert_tables import (
+    MIXTURE_COLUMNS,
+    expert_table,
+    first_expert_target,
+    most_listed_entries,
+)
 from lora_cache.kernels.triton.launch_table import LaunchSettings
-from lora_cache.models.spec import ModelSpec
+from lora_cache.models.spec import MixtureSpec, ModelSpec
 from lora_cache.step import batch as batches
 from lora_cache.step.batch import Batch, Table
 from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
@@ -25,6 +32,8 @@ from lora_cache.step.limits import BLOCK_TOKENS, BatchLimits
 _USUAL_RANK = 512
 # The results of split attention tiles have room for this many heads, half for prefill and half for decode.
 _SPLIT_HEADS = 65536
+# The tables have room for this many adapters that treat every expert differently, beside all the others.
+_IRREGULAR_ADAPTERS = 4
 _ROWS_AS_ONE_VECTOR = 8  # shrinking this many rows of a tile takes about as long as shrinking a vector
 
 
@@ -51,7 +60,7 @@ FIRST_ROW, ROW_COUNT, MODULES, PIECES, VECTORS, FIRST_PARTIAL, FIRST_RANK, TILE_
 FIRST_POSITION, BLOCKS, KEY_SPLIT, KEY_SPLITS, FIRST_SLOT, ATTENTION_COLUMNS = _constants(*range(2, 8))
 # A row whose keys are split. Each split leaves its results in a slot, and a row's slots are consecutive.
 MERGED_ROW, MERGED_SLOT, MERGED_SPLITS, MERGE_COLUMNS = _constants(*range(4))
-# A module of a layout. The scale is its float32 bits.
+# A module of a layout. The scale is its float32 bits. The experts' modules follow, as expert_tables.py has them.
 RANK, ROW_OFFSET, GAIN_OFFSET, BIAS_OFFSET, SCALE, MODULE_COLUMNS = _constants(
     layouts.RANK, layouts.ROW_OFFSET, layouts.GAIN_OFFSET, layouts.BIAS_OFFSET, 4, 5
 )
@@ -93,10 +102,28 @@ def max_table_entries(limits: BatchLimits, spec: ModelSpec) -> int:
     tiles = 2 * requests + rows // RANK_BLOCK.value
     sgmv = 2 * (tiles + (tiles * _USUAL_RANK + MAX_RANK) // RANK_BLOCK.value) * TILE_COLUMNS.value
     attention = (rows + split_slots(spec.query_heads)) * (ATTENTION_COLUMNS.value + MERGE_COLUMNS.value)
-    for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK + len(spec.targets) * MODULE_COLUMNS.value
+    for_each_request = 4 + limits.max_model_len // BLOCK_TOKENS + MAX_RANK
+    for_each_request += first_expert_target(spec) * MODULE_COLUMNS.value + len(spec.mixtures) * MIXTURE_COLUMNS.value
     for_each_request += 1 + 2 * len(spec.norms)  # for saved modules
     for_all_rows = 2 * limits.max_output_rows + (5 + _has_longrope(spec)) * rows
-    return int(HEADER_ENTRIES + for_all_rows + sgmv + attention + (requests + 1) * for_each_request)
+    listed = _IRREGULAR_ADAPTERS * most_listed_entries(spec)
+    return int(HEADER_ENTRIES + for_all_rows + sgmv + attention + listed + (requests + 1) * for_each_request)
+
+
+def layout_table(spec: ModelSpec, layout: layouts.Layout | None) -> Table:
+    """Returns the entries of a layout's modules. With no layout they are the base model's, which have rank 0."""
+    modules = np.zeros((first_expert_target(spec), MODULE_COLUMNS.value), np.int64)
+    modules[:, GAIN_OFFSET.value : SCALE.value] = layouts.ABSENT
+    if layout is not None:
+        modules[:, : SCALE.value] = layout.modules[: len(modules)]
+        modules[:, SCALE.value] = layout.scales[: len(modules)].view(np.int32)
+    return np.append(modules, expert_table(spec, layout))
+
+
+def mixture_entry(spec: ModelSpec, mixture: MixtureSpec) -> int:
+    """Returns where a mixture's columns are in a layout's table."""
+    index = [each.path for each in spec.mixtures].index(mixture.path)
+    return int(first_expert_target(spec) * MODULE_COLUMNS.value + index * MIXTURE_COLUMNS.value)
 
 
 def _has_longrope(spec: ModelSpec) -> bool:
@@ -128,6 +155,7 @@ class Tiler:
     decode_tokens: int  # the most in an attention tile of each kind
     prefill_tokens: int
     value_bytes: int
+    _layout_tables: WeakKeyDictionary[layouts.Layout, Table] = field(default_factory=WeakKeyDictionary, init=False)
 
     @property
     def wanted_attention_tiles(self) -> int:
@@ -138,6 +166,15 @@ class Tiler:
     def _flags_long_rows(self) -> bool:
         return _has_longrope(self.spec)
 
+    @cached_property
+    def _base_table(self) -> Table:
+        return layout_table(self.spec, None)
+
+    def _layout_table(self, layout: layouts.Layout) -> Table:
+        if (table := self._layout_tables.get(layout)) is None:
+            table = self._layout_tables[layout] = layout_table(self.spec, layout)
+        return table
+
     def tile(self, batch: Batch) -> StepTables:
         writer = _Writer()
         output_count = len(batch.output_rows)
@@ -147,11 +184,8 @@ class Tiler:
         if has_saved_modules(batch):
             self._add_saved(writer, batch)
 
-        modules = np.zeros((1 + len(batch.layouts), len(self.spec.targets), MODULE_COLUMNS.value), np.int64)
-        for table, layout in zip(modules[1:], batch.layouts, strict=True):  # the first, of rank 0, is the base model's
-            table[:, : SCALE.value], table[:, SCALE.value] = layout.modules, layout.scales.view(np.int32)
-        modules[0, :, GAIN_OFFSET.value : SCALE.value] = layouts.ABSENT
-        starts = writer.append(modules), writer.append(batch.piece_offsets)
+        modules = [writer.append(each) for each in (self._base_table, *map(self._layout_table, batch.layouts))]
+        starts = np.array(modules), writer.append(batch.piece_offsets)
         ranks = np.array([0, *(layout.max_rank for layout in batch.layouts)])
         partial_rows = max(
             self._add_sgmv(writer, ALL_ROWS_PART, batch.segments, len(batch.token_ids), ranks, *starts),
@@ -169,7 +203,7 @@ class Tiler:
         writer.add_list(SAVED_EMBEDDINGS, np.full_like(starts, layouts.ABSENT))
 
     def _add_sgmv(
-        self, writer: _Writer, part: int, segments: Table, rows: int, ranks: Table, modules: int, pieces: int
+        self, writer: _Writer, part: int, segments: Table, rows: int, ranks: Table, modules: Table, pieces: int
     ) -> int:
         """Returns how many rows of partial sums shrink will write."""
         first_row, count, layout, first_piece, vectors = _with_base_rows(segments, rows).T
@@ -178,7 +212,7 @@ class Tiler:
         tiles = np.zeros((len(owner), TILE_COLUMNS.value), np.int64)
         tiles[:, FIRST_ROW.value] = first_row[owner] + skipped
         tiles[:, ROW_COUNT.value] = tile_rows = np.minimum(count[owner] - skipped, self.settings.tile_rows)
-        tiles[:, MODULES.value] = modules + (layout[owner] + 1) * (len(self.spec.targets) * MODULE_COLUMNS.value)
+        tiles[:, MODULES.value] = modules[layout[owner] + 1]
         tiles[:, PIECES.value] = pieces + first_piece[owner]
         tiles[:, VECTORS.value] = vectors[owner]
 
@@ -267,14 +301,20 @@ def some_rows(batch: Batch, start: int, stop: int) -> Batch:
         return table[np.flatnonzero(table[:, batches.ROW_COUNT])]
 
     first_output, last_output = batch.output_rows.searchsorted([start, stop]).tolist()
+    segments = clipped(batch.segments, start, stop)
+    output_segments = clipped(batch.output_segments, first_output, last_output)
+    layouts_kept = np.unique(segments[:, batches.LAYOUT])
+    for table in (segments, output_segments):
+        table[:, batches.LAYOUT] = layouts_kept.searchsorted(table[:, batches.LAYOUT])
     return replace(
         batch,
         token_ids=batch.token_ids[start:stop],
         positions=batch.positions[start:stop],
         spans=clipped(batch.spans, start, stop, positions=True),
-        segments=clipped(batch.segments, start, stop),
+        segments=segments,
+        layouts=[batch.layouts[index] for index in layouts_kept],
         output_rows=batch.output_rows[first_output:last_output] - start,
-        output_segments=clipped(batch.output_segments, first_output, last_output),
+        output_segments=output_segments,
         long_rows=None if batch.long_rows is None else batch.long_rows[start:stop],
     )
 

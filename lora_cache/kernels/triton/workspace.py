@@ -5,10 +5,12 @@ import torch
 from lora_cache.adapters.layout import MAX_ADDED_TOKENS
 from lora_cache.kernels.collectives import gathering_bytes
 from lora_cache.kernels.triton import tables
+from lora_cache.kernels.triton.expert_lora import RUN_COLUMNS, SHRUNK_VALUES
 from lora_cache.kernels.triton.moves import SCRATCH_BYTES
+from lora_cache.kernels.triton.routing import OWNER_COLUMNS
 from lora_cache.kernels.triton.sampler import kept_bytes, passing_bytes
 from lora_cache.kernels.triton.tables import StepShape
-from lora_cache.models.spec import ModelSpec, RopeSpec, Stack
+from lora_cache.models.spec import LayerSpec, MixtureSpec, ModelSpec, RopeSpec, Stack
 from lora_cache.step.limits import BatchLimits
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
@@ -24,6 +26,7 @@ _CUBLAS_BYTES = 40 * _MIB  # for each pair of thread and stream: loading, captur
 _KERNEL_CODE_BYTES = 192 * _MIB
 GRAPH_BYTES_PER_LAUNCH = 16 << 10
 _LAUNCHES_PER_LAYER = 18
+_LAUNCHES_PER_MIXTURE = 7  # more than a dense MLP's
 _NCCL_BYTES = 768 * _MIB  # its kernels, its buffers and its part of the graphs
 _ROUNDING_BYTES_PER_LAYER = 4 * 2 * _MIB  # torch rounds each matrix up to 2 MiB
 
@@ -31,14 +34,16 @@ _ROUNDING_BYTES_PER_LAYER = 4 * 2 * _MIB  # torch rounds each matrix up to 2 MiB
 def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> dict[str, tuple[int, torch.dtype]]:
     rows, outputs = limits.max_batch_tokens, limits.max_output_rows
     hidden, queries = spec.hidden_size, spec.query_heads * spec.head_size
-    stacks = [stack for layer in spec.layers for stack in (layer.qkv, layer.mlps[0].up)]
-    widest = max(hidden, *(sum(module.outputs for module in stack) for stack in stacks))
+    stacks = [each for layer in spec.layers for each in _stacks(layer)]
+    widest = max(lines * sum(module.outputs for module in stack) for stack, lines in stacks)
     is_shard = spec.shard is not None
-    keeps_updates = is_shard or any(layer.attention_post_norm or layer.mlp_post_norm for layer in spec.layers)
+    has_post_norms = any(layer.attention_post_norm or layer.mlp_post_norm for layer in spec.layers)
+    keeps_updates = is_shard or has_post_norms or bool(spec.mixtures)
     split_heads = tables.split_slots(spec.query_heads) * spec.query_heads
-    partial_sums = tables.max_partial_rows(limits) * max(map(len, stacks)) * tables.RANK_BLOCK.value
-    gathered = [each.packing.columns for each in spec.targets if each.packing and each.packing.gathers]
-    return {
+    partial_sums = tables.max_partial_rows(limits) * max(len(stack) for stack, _ in stacks) * tables.RANK_BLOCK.value
+    packings = [(spec.head.packing, 1), *((stack[0].packing, lines) for stack, lines in stacks)]
+    gathered = [lines * packing.columns for packing, lines in packings if packing and packing.gathers]
+    return _mixture_buffer_sizes(spec, dtype, limits) | {
         "tables": (tables.max_table_entries(limits, spec), torch.int64),
         "partials": (partial_sums, torch.float32),
         "hidden": (rows * hidden, torch.float32),
@@ -54,11 +59,41 @@ def buffer_sizes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> di
         "attended": (rows * queries, dtype),
         "split_sums": (split_heads * spec.head_size, torch.float32),
         "split_weights": (split_heads * 2, torch.float32),
-        "activated": (rows * max(layer.mlps[0].down.inputs for layer in spec.layers), dtype),
+        "activated": (rows * max(_active(layer) * layer.mlps[0].down.inputs for layer in spec.layers), dtype),
         "output_attended": (outputs * queries, dtype),
         "output_hidden": (outputs * hidden, torch.float32),
         "logits": (outputs * (spec.vocab_size + MAX_ADDED_TOKENS), torch.float32),
     }
+
+
+def _mixture_buffer_sizes(
+    spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits
+) -> dict[str, tuple[int, torch.dtype]]:
+    if not spec.mixtures:
+        return {}
+    rows, active = limits.max_batch_tokens, max(mixture.active for mixture in spec.mixtures)
+    experts = max(len(mixture.experts) for mixture in spec.mixtures)
+    return {
+        "router_logits": (rows * experts, torch.float32),
+        "chosen": (rows * active, torch.int32),
+        "shares": (rows * active, torch.float32),
+        "owners": (rows * OWNER_COLUMNS.value, torch.int32),
+        "members": (experts * rows, torch.int32),
+        "member_counts": (experts, torch.int32),
+        "runs": (experts * rows * RUN_COLUMNS.value, torch.int32),
+        "run_counts": (experts, torch.int32),
+        "shrunk": (tables.max_partial_rows(limits) * active * SHRUNK_VALUES.value, dtype),
+    }
+
+
+def _active(layer: LayerSpec) -> int:
+    return layer.mlp.active if isinstance(layer.mlp, MixtureSpec) else 1
+
+
+def _stacks(layer: LayerSpec) -> list[tuple[Stack, int]]:
+    """Pairs each stack with how many lines of input it has for each row. One expert stands for all."""
+    mlp, lines = layer.mlps[0], _active(layer)
+    return [(layer.qkv, 1), ((layer.attention_out,), 1), (mlp.up, lines), ((mlp.down,), lines)]
 
 
 def _normalises_across_heads(spec: ModelSpec) -> bool:
@@ -66,8 +101,8 @@ def _normalises_across_heads(spec: ModelSpec) -> bool:
 
 
 def _unpacking(stack: Stack, dtype: torch.dtype) -> tuple[int, int]:
-    """Returns the most parts in which a stack is unpacked, and the bytes of one. A plain stack has none."""
-    if not (packing := stack[0].packing):
+    """Returns the most parts in which a stack is unpacked, and the bytes of one. Plain stacks and experts have none."""
+    if not (packing := stack[0].packing) or stack[0].mixture_part:
         return 0, 0
     block_bytes = _UNPACKED_ROWS * packing.columns * dtype.itemsize
     blocks = -(-sum(module.outputs for module in stack) // _UNPACKED_ROWS)
@@ -76,14 +111,13 @@ def _unpacking(stack: Stack, dtype: torch.dtype) -> tuple[int, int]:
 
 
 def _multiplied(spec: ModelSpec) -> list[Stack]:
-    layers = [(layer.qkv, (layer.attention_out,), layer.mlps[0].up, (layer.mlps[0].down,)) for layer in spec.layers]
-    return [*(stack for stacks in layers for stack in stacks), (spec.head,)]
+    return [*(stack for layer in spec.layers for stack, _ in _stacks(layer)), (spec.head,)]
 
 
 def _added_launches(stack: Stack, dtype: torch.dtype) -> int:
     """Where a plain stack takes one matmul, a quantised one takes two launches for each part, and may gather first."""
     packing = stack[0].packing
-    return 2 * _unpacking(stack, dtype)[0] - 1 + packing.gathers if packing else 0
+    return max(2 * _unpacking(stack, dtype)[0] - 1, 0) + packing.gathers if packing else 0
 
 
 def rotation_table(rope: RopeSpec, positions: int) -> torch.Tensor:
@@ -113,6 +147,7 @@ def graph_shapes(limits: BatchLimits) -> list[StepShape]:
 def graph_bytes(spec: ModelSpec, dtype: torch.dtype, limits: BatchLimits) -> int:
     """The embedding and the head count as one more layer."""
     launches = (len(spec.layers) + 1) * (_LAUNCHES_PER_LAYER + _normalises_across_heads(spec))
+    launches += len(spec.mixtures) * _LAUNCHES_PER_MIXTURE
     launches += sum(_added_launches(stack, dtype) for stack in _multiplied(spec))
     return len(graph_shapes(limits)) * launches * GRAPH_BYTES_PER_LAUNCH
 

@@ -25,7 +25,8 @@ from lora_cache.kernels.triton.program import Launch, flattened
 from lora_cache.models.formats.packed import PackedMatrix
 from lora_cache.models.sharding import shard_spec
 from lora_cache.step.limits import BatchLimits
-from tests.support.kernel_cases import LLAMA_3_8B, QWEN_2_5_0_5B, SPECS, make_spec
+from tests.kernels.triton.compilations import MIXTURE_KERNELS
+from tests.support.kernel_cases import LLAMA_3_8B, QWEN_2_5_0_5B, QWEN_3_30B_A3B, SPECS, make_spec
 from tests.support.packed import PACKINGS, packed_spec
 
 MODELS = {
@@ -43,6 +44,21 @@ MODELS = {
 _SMALL = make_spec(hidden=256, heads=2, kv_heads=1, head_size=128, mlp=256, vocab=256, layers=1)
 VARIANTS = {name: (packed_spec(_SMALL, name), {"multiply", "add_splits", "unpack"}) for name in PACKINGS}
 VARIANTS["int8-kv"] = replace(LLAMA_3_8B, int8_kv=True), {"attend", "expand_heads"}
+# This is a shard of OLMo 2 7B's shape, with the other rare features as well.
+_RARE = make_spec(
+    hidden=4096, heads=32, kv_heads=32, head_size=128, mlp=11008, vocab=100352, layers=1, pre_norms=False,
+    post_norms=True, across_heads=True, residual_multiplier=0.5,
+    rope={"original_length": 2048, "long_frequencies": (0.5,) * 64, "query_growth": 0.1},
+)  # fmt: skip
+VARIANTS["rare-features"] = shard_spec(_RARE, 2, 1), {"expand_heads", "add_and_normalise"}
+VARIANTS["qwen3-30b-a3b"] = replace(QWEN_3_30B_A3B, layers=QWEN_3_30B_A3B.layers[:1]), MIXTURE_KERNELS
+_SMALL_MIXTURE = make_spec(
+    hidden=256, heads=2, kv_heads=1, head_size=128, mlp=256, vocab=256, layers=1,
+    mixtures=({"count": 8, "active": 2, "renormalised": True},),
+)  # fmt: skip
+VARIANTS |= {
+    f"experts-{name}": (packed_spec(_SMALL_MIXTURE, name), {"multiply_experts", "gather_inputs"}) for name in PACKINGS
+}
 LIMITS = BatchLimits(max_batch_size=256, max_batch_tokens=8192, max_model_len=4096)
 
 

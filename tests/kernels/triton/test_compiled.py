@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.kernels.triton.compilations import INT8_KV, OTHERS, PACKED, SHARED_BYTES, TUNED
+from tests.kernels.triton.compilations import (
+    INT8_KV,
+    MIXTURE_KERNELS,
+    MIXTURES,
+    OTHERS,
+    PACKED,
+    PACKED_EXPERTS,
+    RARE_FEATURES,
+    SHARED_BYTES,
+    TUNED,
+)
 
 KERNELS = {"shrink", "expand", "expand_heads", "add_and_normalise", "attend", "merge", "copy_runs"}
 # Biases and DoRA gains come a value to a thread. A matrix read that way would take dozens of loads.
@@ -50,3 +60,25 @@ def test_int8_kv_costs_no_spills(compiled, case):
     for kernel in compiled[case]:
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= min(SHARED_BYTES.values()), kernel
+
+
+@pytest.mark.parametrize("case", RARE_FEATURES)
+def test_the_rare_features_cost_no_spills(compiled, case):
+    assert {kernel["kernel"] for kernel in compiled[case]} == {"expand_heads", "add_and_normalise"}
+    assert not any(kernel["spilled_bytes"] for kernel in compiled[case]), compiled[case]
+
+
+@pytest.mark.parametrize("case", MIXTURES + PACKED_EXPERTS)
+def test_mixtures_have_no_spills_or_atomics_and_feed_the_tensor_cores_with_wide_loads(compiled, case):
+    assert {kernel["kernel"] for kernel in compiled[case]} >= (
+        MIXTURE_KERNELS if case in MIXTURES else {"multiply_experts"}
+    )
+    for kernel in compiled[case]:
+        assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
+        assert kernel["shared_bytes"] <= min(SHARED_BYTES.values()), kernel
+        if kernel["kernel"] in {"route", "multiply_experts", "shrink_experts", "expand_experts"}:
+            assert kernel["tensor_core_instructions"] > 0, kernel
+            assert kernel["loads_by_bytes"].get("16", 0) > 0, kernel
+            assert kernel["loads_by_bytes"].get("2", 0) <= MOST_NARROW_LOADS, kernel
+        if kernel["kernel"] == "multiply_experts":
+            assert not kernel["stages_operands"], kernel
