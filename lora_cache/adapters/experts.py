@@ -84,10 +84,8 @@ def _read(saved: Mapping[str, SavedLora], spec: ModelSpec, config: PeftConfig) -
     def rows_of(index: int, side: int, expert: int, first: int, count: int) -> NDArray[np.float32]:
         return by_expert(index)[side][expert, first : first + count]
 
-    weights = []
-    for index, (fused, scaling) in enumerate(
-        zip(found, config.scalings([each.parameter for each in found]), strict=True)
-    ):
+    weights, scalings = [], config.scalings([each.parameter for each in found])
+    for index, (fused, scaling) in enumerate(zip(found, scalings, strict=True)):
         if (rank := fused.a.shape[0] // len(fused.modules)) != scaling.rank:
             raise InvalidArgumentError(
                 f"{quoted(fused.a.name)} has rank {rank} for each expert, but r and rank_pattern in {CONFIG_FILE} give "

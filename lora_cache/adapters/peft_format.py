@@ -41,10 +41,8 @@ def read_peft(
         if not found:
             saved_whole[key] = tensor
         elif path in mixtures or path in spec.module_paths:
-            lora = (fused if path in mixtures else parts).setdefault(
-                path, SavedLora(saved_key.partition(".lora_")[0], {})
-            )
-            lora.parts[found[1:] + part] = tensor
+            by_path, path_as_trained = fused if path in mixtures else parts, saved_key.partition(".lora_")[0]
+            by_path.setdefault(path, SavedLora(path_as_trained, {})).parts[found[1:] + part] = tensor
         else:
             raise InvalidArgumentError(
                 f"{quoted(tensor.name)} adapts {quoted(path)}, which is not a linear layer or the token embedding of "

@@ -61,7 +61,7 @@ def buffer_bytes(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
 
 
 def padding_bytes(spec: ModelSpec, value_bytes: int) -> int:
-    """Returns the most bytes that filling each matrix's last panels with zeros adds to the weights, on any processor."""
+    """Returns the most bytes of zeros that fill up the matrices' last panels, on any processor."""
     stacks = [stack for layer in spec.layers for stack in layer.stacks] + [(spec.head,)]
     matrices = [(sum(module.outputs for module in stack), stack[0].inputs, stack[0].packing) for stack in stacks]
     matrices += [] if spec.tied_head else [(spec.vocab_size, spec.hidden_size, spec.embedding.packing)]
