@@ -16,8 +16,11 @@ from lora_cache import Sampling
 from lora_cache.adapters.layout import LoraShape, lay_out
 from lora_cache.executor.decoder import Decoder
 from lora_cache.kernels.triton.backend import TritonKernels
+from lora_cache.kernels.triton.expert_lora import expand_experts, find_runs, shrink_experts
+from lora_cache.kernels.triton.experts import activate, combine, multiply_experts
 from lora_cache.kernels.triton.launch_table import LaunchSettings
 from lora_cache.kernels.triton.program import Beside, Operation, capture
+from lora_cache.kernels.triton.routing import choose_experts, group_pairs, route
 from lora_cache.models.families import spec_from_config
 from lora_cache.models.formats import rounding_for, with_rounding
 from lora_cache.models.formats.packed import PackedMatrix
@@ -42,6 +45,28 @@ LLAMA_3_8B = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
 }
+QWEN_3_30B_A3B = LLAMA_3_8B | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+MIXTURE = (
+    route,
+    choose_experts,
+    group_pairs,
+    multiply_experts,
+    activate,
+    combine,
+    find_runs,
+    shrink_experts,
+    expand_experts,
+)
 
 PENALISED = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5)
 
@@ -81,6 +106,11 @@ def random_packed(spec: ModelSpec, module: Module) -> PackedMatrix:
     return PackedMatrix(packing, words.view(torch.uint8), scales)
 
 
+def with_mixtures(config: dict, count: int) -> dict:
+    """A model's last layer works only on the output rows, so a dense one follows the mixtures that are timed."""
+    return config | {"num_hidden_layers": count + 1, "mlp_only_layers": [count], "vocab_size": 128}
+
+
 def layer_products(kernels: TritonKernels) -> list[Operation]:
     """The operations that multiply by the layers' base weights. They are found by the shrink beside each."""
     return [each.main for each in kernels.operations if isinstance(each, Beside)][:-1]
@@ -116,7 +146,7 @@ class RandomModel:
         self.limits = BatchLimits(
             max_batch_size=requests, max_batch_tokens=step_tokens, max_model_len=spec.max_positions
         )
-        self._layout = lay_out(spec, {module.path: LoraShape(RANK, 2.0) for module in spec.targets[1:-1]})
+        self._layout = lay_out(spec, {module.path: LoraShape(RANK, 2.0) for module in spec.layer_modules})
         self._row_bytes = self._layout.piece_values[0] * DTYPE.itemsize
         self.adapter_bytes = requests * RANK * self._row_bytes
         block_bytes, blocks = BLOCK_TOKENS * spec.kv_bytes_per_token(DTYPE.itemsize), -(-length // BLOCK_TOKENS)
@@ -129,6 +159,7 @@ class RandomModel:
         kernels = TritonKernels(self.spec, DTYPE, self.limits, self._arena, settings=settings, graphs=False)
         read = partial(random_tensor, self._arena.device)
         kernels.record(Decoder(kernels, read, partial(random_packed, self.spec)).forward)
+        kernels.final_states().normal_()  # A mixture that is timed alone routes these, and zeros would all go one way.
         return kernels
 
     def batch(self, requests: int, adapters: int, position: int, tokens: int = 1) -> Batch:

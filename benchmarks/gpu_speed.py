@@ -3,6 +3,7 @@
 PYTHONPATH=. python benchmarks/gpu_speed.py [--toy]
 
 The model has Llama-3-8B's shape and random weights, so nothing is downloaded. It needs 36 GiB of GPU memory.
+The mixtures of experts have Qwen3-30B-A3B's shape.
 """
 
 import argparse
@@ -22,6 +23,8 @@ import torch
 from gpu_model import (
     DTYPE,
     LLAMA_3_8B,
+    MIXTURE,
+    QWEN_3_30B_A3B,
     RANK,
     RandomModel,
     graph_seconds,
@@ -29,6 +32,7 @@ from gpu_model import (
     median_seconds,
     random_tensor,
     require_gpu,
+    with_mixtures,
 )
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -58,6 +62,7 @@ SAMPLINGS = {
 @dataclass(frozen=True)
 class Size:
     config: dict
+    mixture_config: dict
     requests: int = 64
     prompt_tokens: int = 1000
     timed_steps: int = 128
@@ -95,7 +100,17 @@ class Size:
 
 TOY_SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 128}
 TOY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-TOY = Size(LLAMA_3_8B | TOY_SHAPE, 2, prompt_tokens=8, timed_steps=2, step_tokens=16, copy_bytes=1 << 16, repeats=1)
+TOY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 6, "moe_intermediate_size": 32, "norm_topk_prob": False}
+TOY = Size(
+    LLAMA_3_8B | TOY_SHAPE,
+    with_mixtures(QWEN_3_30B_A3B | TOY_SHAPE | TOY_EXPERTS, 1),
+    requests=2,
+    prompt_tokens=8,
+    timed_steps=2,
+    step_tokens=16,
+    copy_bytes=1 << 16,
+    repeats=1,
+)
 
 
 def copy_bandwidth(size: Size, device: torch.device) -> float:
@@ -242,6 +257,30 @@ def report_quantised(size: Size, device: torch.device, bandwidth: float) -> None
         kernels.close()
 
 
+def report_mixtures(size: Size, device: torch.device, bandwidth: float) -> None:
+    """The floor is the time to read the experts that evenly spread rows would choose, and their pairs' adapters."""
+    model = RandomModel(size.mixture_config, device, size.requests, size.step_tokens, size.step_tokens)
+    kernels, mixtures = model.record(), model.spec.mixtures
+    experts, active, modules = len(mixtures[0].experts), mixtures[0].active, mixtures[0].experts[0]
+    expert_bytes = sum(each.inputs * each.outputs for each in (*modules.up, modules.down)) * DTYPE.itemsize
+    lora_bytes = sum(each.inputs + each.outputs for each in (*modules.up, modules.down)) * RANK * DTYPE.itemsize
+
+    def chosen_by(rows: float) -> float:
+        return experts * (1 - (1 - active / experts) ** rows)
+
+    print("\nA layer's mixture of experts, with its kernels one after another:")
+    print("  requests  tokens each  adapters  microseconds  floor/time")
+    for requests, tokens in ((1, 1), (size.requests, 1), (1, size.step_tokens)):
+        for adapters in (0, requests):
+            batch = model.batch(requests, adapters, 0, tokens)
+            seconds = graph_seconds(kernels, launches(kernels.operations, MIXTURE), batch, size.repeats) / len(mixtures)
+            floor = (
+                chosen_by(requests * tokens) * expert_bytes + adapters * chosen_by(tokens) * lora_bytes
+            ) / bandwidth
+            print(f"  {requests:8}  {tokens:11}  {adapters:8}  {seconds * 1e6:12.1f}  {floor / seconds:10.0%}")
+    kernels.close()
+
+
 def report_copies(size: Size, device: torch.device, kernels: TritonKernels, batch: Batch) -> None:
     """A step's tables and tokens cross the same bus as the tiers' copies, which here go on throughout."""
     tiers, step = CudaTiers(size.copy_bytes, size.copy_bytes, device), kernels.tiler.tile(batch)
@@ -264,13 +303,14 @@ def report_copies(size: Size, device: torch.device, kernels: TritonKernels, batc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--toy", action="store_true", help="a tiny model, only to show that the benchmark runs")
-    size = TOY if parser.parse_args().toy else Size(LLAMA_3_8B)
+    size = TOY if parser.parse_args().toy else Size(LLAMA_3_8B, with_mixtures(QWEN_3_30B_A3B, 4))
     device = require_gpu()
     bandwidth = copy_bandwidth(size, device)
     print(f"A copy within the GPU reads and writes {bandwidth / 1e9:.0f} GB/s")
     report_engine(size, device, bandwidth)
     report_kernels(size, device, bandwidth)
     report_quantised(size, device, bandwidth)
+    report_mixtures(size, device, bandwidth)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 PYTHONPATH=. python benchmarks/gpu_tune.py [GROUP ...]
 
-A group is some settings that concern the same kernels. Those kernels are timed alone, on layers of Llama-3-8B's shape.
-The times are for one layer, or for one call of the sampler.
+A group is some settings that concern the same kernels. Those kernels are timed alone, on layers of Llama-3-8B's shape,
+or of Qwen3-30B-A3B's for experts. The times are for one layer, or for one call of the sampler.
 """
 
 import argparse
@@ -18,7 +18,17 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from gpu_model import LLAMA_3_8B, PENALISED, RandomModel, graph_seconds, require_gpu, sampling_states
+from gpu_model import (
+    LLAMA_3_8B,
+    MIXTURE,
+    PENALISED,
+    QWEN_3_30B_A3B,
+    RandomModel,
+    graph_seconds,
+    require_gpu,
+    sampling_states,
+    with_mixtures,
+)
 from triton.runtime.errors import OutOfResources
 
 from lora_cache.kernels.triton.attention import attend, merge
@@ -41,6 +51,7 @@ KERNELS = (
     merge,
     add_and_normalise,
     add_splits,
+    *MIXTURE,
 )  # the slowest to compile come first
 HELD_CYCLES = 10_000_000
 LEAST_GAIN = 0.01  # less is noise
@@ -117,6 +128,13 @@ GROUPS = {
         "int4",
     ),
     "unpacking": Group((), ("rows-128", "rows-256", "rows-512"), {"in_place_rows": (64, 128, 256, 512)}, "int4"),
+    "experts": Group(
+        MIXTURE,
+        ("distinct", "sixteen", "single"),
+        {"expert_outputs": (64, 128), "expert_columns": (128, 256), "expert_stages": (3, 4, 5)},
+    ),
+    "expert-prompts": Group(MIXTURE, ("prompts", "chunk"), {"expert_pairs": (64, 128)}),
+    "expert-lora": Group(MIXTURE, ("distinct", "single", "prompts"), {"expert_lora_programs": (2, 3, 4)}),
     "sampler": Group((choose,), tuple(SAMPLED_ROWS), {"sample_block": (2048, 4096, 8192), "sample_warps": (16, 32)}),
     "order": Group(
         (),
@@ -132,10 +150,12 @@ def trials(group: Group, start: LaunchSettings) -> list[LaunchSettings]:
     return list(dict.fromkeys([start, *(replace(start, **changes) for changes in combinations)]))
 
 
-def random_model(device: torch.device, layers: int, quantize: str | None) -> RandomModel:
+def random_model(device: torch.device, layers: int, group: Group) -> RandomModel:
     """Packed weights are made on the host for each trial, so a quantised model gets a small vocabulary."""
-    config = LLAMA_3_8B | {"num_hidden_layers": layers} | ({"vocab_size": 1024} if quantize else {})
-    return RandomModel(config, device, REQUESTS, LENGTH, STEP_TOKENS, quantize)
+    config = LLAMA_3_8B | {"num_hidden_layers": layers} | ({"vocab_size": 1024} if group.quantize else {})
+    if group.kernels is MIXTURE:
+        config = with_mixtures(QWEN_3_30B_A3B, layers)
+    return RandomModel(config, device, REQUESTS, LENGTH, STEP_TOKENS, group.quantize)
 
 
 def operations_of(group: Group, kernels) -> list:
@@ -147,9 +167,7 @@ def operations_of(group: Group, kernels) -> list:
 
 def compile_trial(name: str, settings: LaunchSettings, kind: int) -> None:
     """Fills Triton's cache on disk with the launches of `KERNELS[kind]`. Its tensors take no memory."""
-    operations = operations_of(
-        GROUPS[name], random_model(torch.device("meta"), 1, GROUPS[name].quantize).record(settings)
-    )
+    operations = operations_of(GROUPS[name], random_model(torch.device("meta"), 1, GROUPS[name]).record(settings))
     for launch in launches(operations, KERNELS[kind : kind + 1]):
         launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
 
@@ -221,7 +239,7 @@ def main() -> None:
     gc.freeze()  # each capture collects garbage, which would otherwise take most of the time
     for name in names:
         group = GROUPS[name]
-        model = random_model(device, LAYERS, group.quantize)
+        model = random_model(device, LAYERS, group)
         print(f"\n{name}: {', '.join(group.choices)} | microseconds for {', '.join(group.steps)}")
         times = {settings: time_trial(model, device, group, settings) for settings in plan[name]}
         winner = min(times, key=times.__getitem__)

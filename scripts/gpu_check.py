@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["tests/gpu", "tests/kernels/triton", "tests/sampling/test_device.py"]
 NEEDS_NO_GPU = [
     f"tests/kernels/triton/test_{name}.py"
-    for name in ("compiled", "compiled_sampler", "graphs", "pipelining", "promises", "tables")
+    for name in ("compiled", "compiled_sampler", "expert_sizes", "graphs", "pipelining", "promises", "tables")
 ]
 NEEDS_THE_GPU_ALONE = ("tests/gpu/test_workspace.py", "tests/gpu/test_two_gpus.py")
 BYTES_FOR_EACH_TEST = 5 << 30

@@ -35,7 +35,7 @@ def test_the_benchmark_runs_at_a_toy_size(monkeypatch, capsys):
     runpy.run_path(str(ROOT / "benchmarks/gpu_speed.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "floor" in printed and "top-p" in printed and "of the bandwidth" in printed
-    assert "nf4" in printed and "KV in int8" in printed
+    assert "nf4" in printed and "KV in int8" in printed and "mixture of experts" in printed
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="this needs no GPU")
 def test_every_trial_has_launches_to_time_and_steps_that_fit_its_buffers(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     tuner, start = importlib.import_module("gpu_tune"), launch_settings((9, 0))
-    model = tuner.random_model(torch.device("meta"), 1, None)
     for name, group in tuner.GROUPS.items():
         trials = tuner.trials(group, start)
         assert trials[0] == start and len(trials) > 1
         if name == "sampler" or group.quantize:  # The first has no layer, and the others pack real weights.
             continue
+        model = tuner.random_model(torch.device("meta"), 1, group)
         for settings in trials[1], trials[-1]:
             kernels = model.record(settings)
             assert tuner.operations_of(group, kernels)
