@@ -19,7 +19,7 @@ from torch import Tensor
 
 from lora_cache.kernels.cpu import records
 from lora_cache.kernels.cpu.packed_arithmetic import Arithmetic, Exact, Integers, Weights, rounded_words
-from lora_cache.kernels.cpu.primitives import F32, I8, I32, I64, emit_prefetch, load_widened
+from lora_cache.kernels.cpu.primitives import F32, I8, I32, I64, call_llvm, emit_prefetch, load_widened
 from lora_cache.kernels.cpu.sgmv import LINE_BYTES
 from lora_cache.kernels.cpu.tiles import PACE_BITS, PANEL_COLUMNS
 from lora_cache.kernels.cpu.vectors import LANES, VECTOR, WORDS, fma, target_machine
@@ -29,7 +29,9 @@ from lora_cache.models.spec import GROUP_UNIT, ModelSpec, Packing
 _COLUMNS = range(0, PANEL_COLUMNS, LANES)  # These are the first outputs of a panel's vectors.
 ROUND_ROWS = 4  # This many rows share each load of a weight.
 LISTED_PREFETCHES = PANEL_COLUMNS // 4  # Each round of rows prefetches this many of the listed cache lines.
-_AHEAD_BYTES, _AHEAD_GROUPS = 2048, 16  # The codes and the scales are prefetched this far ahead.
+_PASS_ROWS = 32 * ROUND_ROWS  # One pass over a panel takes at most this many rows.
+# The codes, the scales and the inputs are prefetched this far ahead.
+_AHEAD_BYTES, _AHEAD_GROUPS, _AHEAD_STEPS = 2048, 16, 2
 
 
 class PackedKernels(NamedTuple):
@@ -173,14 +175,11 @@ class _Writer:
     def _multiply_rows(
         self, panel: Any, rows: Any, x: Any, x_stride: Any, y: Any, y_stride: Any, lines: Any, count: Any
     ) -> None:
-        builder, lines = self._builder, self._pointer(lines, I8.as_pointer())
-        with cgutils.for_range(builder, rows) as row:
-            for place in self._vectors(self._at(y, y_stride, row.index)):
-                builder.store(VECTOR(None), place, align=4)
-
-        rounds = builder.udiv(rows, I64(ROUND_ROWS))
-        all_rounds = builder.add(builder.mul(self._count(self._arithmetic.step_inputs), rounds), I64(1))
-        pace = builder.udiv(builder.shl(count, I64(PACE_BITS)), all_rounds)
+        builder, lines, input_words = self._builder, self._pointer(lines, I8.as_pointer()), self._arithmetic.input_words
+        # The sums lie side by side on the stack. In y, each row's would be on a page of its own.
+        totals = builder.bitcast(cgutils.alloca_once(builder, VECTOR, _PASS_ROWS * len(_COLUMNS)), F32.as_pointer())
+        all_rounds = builder.mul(self._count(self._arithmetic.step_inputs), builder.udiv(rows, I64(ROUND_ROWS)))
+        pace = builder.udiv(builder.shl(count, I64(PACE_BITS)), builder.add(all_rounds, I64(1)))
         progress = cgutils.alloca_once_value(builder, I64(0))
 
         def prefetch_listed() -> None:
@@ -190,18 +189,33 @@ class _Writer:
                     emit_prefetch(builder, builder.load(builder.gep(upcoming, [I64(line)])))
                 builder.store(builder.add(builder.load(progress), pace), progress)
 
+        def totals_of(row: Any) -> list[Any]:
+            return self._vectors(self._at(totals, I64(PANEL_COLUMNS), row))
+
         def add(first_row: Any, size: int, inputs: Any, weights: list[Weights]) -> None:
             rows = [builder.add(first_row, I64(each)) for each in range(size)]
-            places = [place for row in rows for place in self._vectors(self._at(y, y_stride, row))]
-            self._add(places, [self._at(inputs, x_stride, row) for row in rows], weights)
+            row_inputs = [self._at(inputs, x_stride, row) for row in rows]
+            for each in row_inputs:  # The processor's own prefetcher cannot follow this many rows.
+                emit_prefetch(builder, builder.gep(each, [I64(_AHEAD_STEPS * input_words)]), level=1)
+            self._add([place for row in rows for place in totals_of(row)], row_inputs, weights)
 
-        for inputs, packed in self._weights_by_step(panel, x):
-            weights = list(map(self._staged, packed))
-            with cgutils.for_range(builder, rounds) as loop:
-                prefetch_listed()
-                add(builder.mul(loop.index, I64(ROUND_ROWS)), ROUND_ROWS, inputs, weights)
-            with cgutils.for_range(builder, rows, start=builder.mul(rounds, I64(ROUND_ROWS))) as loop:
-                add(loop.index, 1, inputs, weights)
+        with cgutils.for_range_slice(builder, I64(0), rows, I64(_PASS_ROWS)) as (first, _):
+            size = call_llvm(builder, "llvm.smin.i64", I64, builder.sub(rows, first), I64(_PASS_ROWS))
+            rounds = builder.udiv(size, I64(ROUND_ROWS))
+            with cgutils.for_range(builder, size) as row:
+                for total in totals_of(row.index):
+                    builder.store(VECTOR(None), total)
+            for inputs, packed in self._weights_by_step(panel, self._at(x, x_stride, first)):
+                weights = list(map(self._staged, packed))
+                with cgutils.for_range(builder, rounds) as loop:
+                    prefetch_listed()
+                    add(builder.mul(loop.index, I64(ROUND_ROWS)), ROUND_ROWS, inputs, weights)
+                with cgutils.for_range(builder, size, start=builder.mul(rounds, I64(ROUND_ROWS))) as loop:
+                    add(loop.index, 1, inputs, weights)
+            with cgutils.for_range(builder, size) as row:
+                places = self._vectors(self._at(y, y_stride, builder.add(first, row.index)))
+                for total, place in zip(totals_of(row.index), places, strict=True):
+                    builder.store(builder.load(total), place, align=4)
 
     def _add(self, places: list[Any], rows: list[Any], weights: list[Weights]) -> None:
         """Adds one step's products to the vectors at `places`."""

@@ -179,18 +179,16 @@ class Integers(Arithmetic):
         return builder.and_(nibbles, constant(WORDS, 0x0F0F0F0F))
 
     def multiply(self, rows: list[Any], weights: list[Weights]) -> Iterator[tuple[Any, Any]]:
-        builder, runs = self.builder, range(_runs(self.packing))
-        together = max(1, len(rows) // len(runs))  # The sums of all their runs must fit in the registers.
-        for some_rows in (rows[first : first + together] for first in range(0, len(rows), together)):
-            sums = zip(*(self._run(some_rows, weights, run) for run in runs), strict=True)
-            for x in some_rows:
-                scale = self._input(x, self.step_vectors, F32)
-                for each in weights:
-                    total = builder.sitofp(reduce(builder.add, next(sums)), VECTOR)
-                    if self.packing.has_zeros:  # These are integers below 2^24, so float32 holds them exactly.
-                        shift = builder.fsub(constant(VECTOR, -self._offset), each.zeros)
-                        total = fma(builder, shift, self._input(x, self.step_vectors + 1, F32), total)
-                    yield total, builder.fmul(each.scales, scale)
+        builder = self.builder
+        sums = zip(*(self._run(rows, weights, run) for run in range(_runs(self.packing))), strict=True)
+        for x in rows:
+            scale = self._input(x, self.step_vectors, F32)
+            for each in weights:
+                total = builder.sitofp(reduce(builder.add, next(sums)), VECTOR)
+                if self.packing.has_zeros:  # These are integers below 2^24, so float32 holds them exactly.
+                    shift = builder.fsub(constant(VECTOR, -self._offset), each.zeros)
+                    total = fma(builder, shift, self._input(x, self.step_vectors + 1, F32), total)
+                yield total, builder.fmul(each.scales, scale)
 
     def _run(self, rows: list[Any], weights: list[Weights], run: int) -> list[Any]:
         """Returns the 32-bit sum of one run, for each row and vector of outputs."""

@@ -114,9 +114,10 @@ def load_widened(builder: Any, pointer: Any, lanes: int | None = None) -> Any:
     return value if element in (F32, I64) else builder.fpext(value, shaped(F32))
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any, *, level: int = 2) -> None:
+    """Asks for the line at `pointer` to be brought into the cache of this level."""
     byte = builder.bitcast(pointer, I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(2), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(4 - level), I32(1))
 
 
 @instruction

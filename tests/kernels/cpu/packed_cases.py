@@ -51,7 +51,8 @@ def check_functions(name, in_integers):
             _call(functions.multiply, record.ctypes.data, panel, *rows, lines, 0)
         return y.flatten(1)[:, :outputs]
 
-    x = torch.randn(15, _SPEC.hidden_size, generator=torch.Generator().manual_seed(0))
+    # There are more rows than one pass over a panel takes.
+    x = torch.randn(143, _SPEC.hidden_size, generator=torch.Generator().manual_seed(0))
     x[0], x[1], x[2], x[3, 40] = 1, -1, 0, 300
     inputs = x if matrix.order is None else x[:, matrix.order]
     inputs, weights = (rounded_inputs(inputs) if in_integers else inputs).double(), matrix.dequantised().double()
