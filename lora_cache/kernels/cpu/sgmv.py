@@ -43,16 +43,25 @@ SGMV_SCRATCH_BYTES = 4 * LORA_TILE_ROWS * _RANK_CHUNK
 
 
 @kernel
+def strips_together(rows: int, columns: int) -> int:
+    """Returns the width of the next call of `multiply_gathered`, when this many columns are left."""
+    return WIDE if rows <= WIDE_ROWS and columns >= WIDE * STRIP_COLUMNS else 1
+
+
+@kernel
 def multiply_strips(
     rows: int, depth: int, columns: int, x: Pointer, x_stride: int, base: Pointer, offsets: Pointer,
     y: Pointer, y_stride: int, accumulate: bool, ahead: int,
 ) -> None:  # fmt: skip
-    """Runs `multiply_gathered` over any number of columns. It reads and writes up to the end of the last strip."""
+    """Runs `multiply_gathered` over any number of columns. It reads and writes up to the end of the last strip.
+
+    It prefetches `ahead` values past what it reads.
+    """
     column = 0
     while column < columns:
-        width = WIDE if rows <= WIDE_ROWS and column + WIDE * STRIP_COLUMNS <= columns else 1
+        width, strip = strips_together(rows, columns - column), base + column
         multiply_gathered(
-            rows, width, depth, x, x_stride, base + column, offsets, y + column, y_stride, accumulate, ahead
+            rows, width, depth, x, x_stride, strip, offsets, y + column, y_stride, accumulate, strip + ahead, offsets
         )
         column += width * STRIP_COLUMNS
 
@@ -64,9 +73,10 @@ def _shrink(
     """shrunk[:rows, :rank] = x[:rows] @ A.T"""
     whole, row = depth // LANES * LANES, 0
     while row < rows:
-        count = DOT_ROWS if row + DOT_ROWS <= rows else 1
-        # A single row takes more columns at once, or else each FMA would wait for the one before it.
-        columns = 2 * DOT_COLUMNS if count == 1 and rank > DOT_COLUMNS else DOT_COLUMNS
+        count, columns = DOT_ROWS, DOT_COLUMNS
+        if row + DOT_ROWS > rows:
+            # A single row takes more columns at once, or else each FMA would wait for the one before it.
+            count, columns = 1, 2 * WIDE if rank > WIDE else WIDE
         source, target = x + row * x_stride, shrunk + row * _RANK_CHUNK
         for j in range(0, rank, columns):
             dot_gathered(count, columns, whole, source, x_stride, a, pieces + j, rank - 1 - j, target + j, _RANK_CHUNK)
@@ -99,8 +109,9 @@ def apply_adapter(phase: Record, step: Record, tile: Pointer, arena: Pointer, sh
                         shrunk[row * _RANK_CHUNK + j] = stored(address_of(a) + pieces[j], a)[token]
             else:
                 _shrink(rows, rank, linear.inputs, x, phase.source.stride, a, pieces, shrunk)
-            for value in range(rows * _RANK_CHUNK):
-                shrunk[value] *= scale
+            for row in range(rows):
+                for j in range(rank):
+                    shrunk[row * _RANK_CHUNK + j] *= scale
             for row in range(0, rows, TILE_ROWS):
                 multiply_strips(
                     min(TILE_ROWS, rows - row), rank, width, shrunk + row * _RANK_CHUNK, _RANK_CHUNK,
@@ -177,10 +188,14 @@ def list_adapter_lines(
         low, high = max(0, start - tile_index * unit), min(unit, end - tile_index * unit)
         modules = integers(integers(step.layouts)[2 * tile[LAYOUT]]) + linear.first_target * MODULE_COLUMNS
         pieces = integers(step.piece_offsets) + tile[FIRST_PIECE]
-        for index in range(linear.modules):
-            module = modules + index * MODULE_COLUMNS
-            first = arena + module[ROW_OFFSET]
-            last = first + (linear.inputs + integers(linear.widths)[index])
+        index = 0
+        while index < linear.modules:
+            # Neighbouring modules of the same rank lie end to end in each rank row, so they are listed as one run.
+            module, values = modules + index * MODULE_COLUMNS, 0
+            while index < linear.modules and modules[index * MODULE_COLUMNS + RANK] == module[RANK]:
+                values += linear.inputs + integers(linear.widths)[index]
+                index += 1
+            first, last = address_of(arena + module[ROW_OFFSET]), address_of(arena + (module[ROW_OFFSET] + values))
             for j in range(module[RANK] * low // unit, module[RANK] * high // unit):
-                count = list_lines(lines, count, limit, address_of(first) + pieces[j], address_of(last) + pieces[j])
+                count = list_lines(lines, count, limit, first + pieces[j], last + pieces[j])
     return count

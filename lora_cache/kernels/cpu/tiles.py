@@ -19,9 +19,10 @@ TILE_ROWS = 6
 # A tile of few rows computes this many groups of columns at once. With fewer accumulators, each FMA would wait for the
 # one before it. This applies to strips for up to WIDE_ROWS rows, and to panels for one row.
 WIDE = 4
-DOT_COLUMNS = 4
 # AVX-512 has twice the registers, and a strip fills only one. A panel with more than 8 rows measured slower.
-PANEL_ROWS, WIDE_ROWS, DOT_ROWS = (8, TILE_ROWS, 6) if LANES == 16 else (TILE_ROWS, 1, 3)
+PANEL_ROWS, WIDE_ROWS = (8, TILE_ROWS) if LANES == 16 else (TILE_ROWS, 1)
+# This is the shape of a tile of dot products. With AVX2, more than eight sums spill from the registers.
+DOT_ROWS, DOT_COLUMNS = {16: (6, 4), 8: (4, 2), 4: (3, 4)}[LANES]
 UNROLL = 4
 # A round of UNROLL steps prefetches this many cache lines. A wider panel has more lines to fetch in the same steps.
 ROUND_PREFETCHES = PANEL_COLUMNS // 16
@@ -168,19 +169,20 @@ def multiply_blocks(*_: Any) -> Any:
 def multiply_gathered(*_: Any) -> Any:
     """y[:rows, :width * STRIP_COLUMNS] (+)= x[:rows, :depth] @ W, where W's row k is `offsets[k]` bytes past `base`.
 
-    It prefetches `ahead` values past each row that it reads.
+    As it reads row k, it prefetches as many values at `upcoming_offsets[k]` bytes past `upcoming`.
     """
 
     def emit(builder: Any, *arguments: Any) -> None:
-        rows, width, depth, x, x_stride, base, offsets, y, y_stride, accumulate, ahead = arguments
+        rows, width, depth, x, x_stride, base, offsets, y, y_stride, accumulate, upcoming, upcoming_offsets = arguments
 
         def shape(rows: int, width: int) -> None:
             tile = _Tile(builder, rows, 1, width * STRIP_COLUMNS, base)
 
             def step(k: Any) -> None:
                 weights = _past(builder, base, builder.load(builder.gep(offsets, [k])))
+                ahead = _past(builder, upcoming, builder.load(builder.gep(upcoming_offsets, [k])))
                 for strip in range(0, width, 2):
-                    emit_prefetch(builder, builder.gep(weights, [builder.add(ahead, I64(strip * STRIP_COLUMNS))]))
+                    emit_prefetch(builder, builder.gep(ahead, [I64(strip * STRIP_COLUMNS)]))
                 tile.add_outer_product(x, x_stride, k, [weights])
 
             # One row has so little arithmetic in a step that the loop's own instructions count.
@@ -206,7 +208,7 @@ def multiply_gathered(*_: Any) -> Any:
 def dot_gathered(*_: Any) -> Any:
     """y[:rows, :columns] = x[:rows, :depth] @ A.T, where A's row j is `offsets[min(j, last)]` bytes past `base`.
 
-    `rows` is 1 or DOT_ROWS. `columns` is DOT_COLUMNS, or for one row may be twice that. `depth` is a multiple of LANES.
+    The shape is DOT_ROWS by DOT_COLUMNS, or one row by WIDE or 2 * WIDE. `depth` is a multiple of LANES.
     """
 
     def emit(builder: Any, *arguments: Any) -> None:
@@ -220,9 +222,7 @@ def dot_gathered(*_: Any) -> Any:
                 inputs = [builder.gep(_at(builder, x, x_stride, row), [k]) for row in range(rows)]
                 inputs = [load_widened(builder, pointer, LANES) for pointer in inputs]
                 for column, start in enumerate(starts):
-                    place = builder.gep(start, [k])
-                    # Several rows leave no register for the pattern of a shuffle.
-                    weight = load_shuffled(builder, place) if rows == 1 else load_widened(builder, place, LANES)
+                    weight = load_shuffled(builder, builder.gep(start, [k]))
                     for sums, value in zip(tile.sums, inputs, strict=True):
                         tile.add_product(sums[column], value, weight)
             for row, sums in enumerate(tile.sums):
@@ -230,8 +230,9 @@ def dot_gathered(*_: Any) -> Any:
                     dot = reduce_lanes(builder, builder.load(total), builder.fadd)
                     builder.store(dot, _at(builder, y, y_stride, row, column))
 
-        for case in ((1, DOT_COLUMNS), (1, 2 * DOT_COLUMNS), (DOT_ROWS, DOT_COLUMNS)):
-            with builder.if_then(builder.icmp_signed("==", builder.mul(rows, columns), I64(case[0] * case[1]))):
-                shape(*case)
+        for tile_rows, tile_columns in ((1, WIDE), (1, 2 * WIDE), (DOT_ROWS, DOT_COLUMNS)):
+            same_rows = builder.icmp_signed("==", rows, I64(tile_rows))
+            with builder.if_then(builder.and_(same_rows, builder.icmp_signed("==", columns, I64(tile_columns)))):
+                shape(tile_rows, tile_columns)
 
     return types.void, emit
