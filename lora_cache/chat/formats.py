@@ -21,6 +21,11 @@ class CallFormat:
     closer: str = ""
     separator: str = ""
     arguments_key: str = "arguments"
+    other_opener: str = ""  # Some models write this, although their template asks for `opener`.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.other_opener)))
 
     def head(self, names: Sequence[str]) -> str:
         """Returns a pattern for the text before a call's arguments. Its one group is the tool's name."""
@@ -54,7 +59,7 @@ _CALL_FORMATS = {
     "<function=": None,  # Qwen3-Coder has Qwen's tags, but no JSON between them.
     "<arg_key>": None,  # The same goes for GLM.
     "<tool_call>": CallFormat(Layout.TAGGED, "<tool_call>", "</tool_call>"),  # Qwen, SmolLM3, Hermes and Granite 4
-    "<|tool_call|>": CallFormat(Layout.LIST, "<|tool_call|>"),  # Granite 3
+    "<|tool_call|>": CallFormat(Layout.LIST, "<|tool_call|>", other_opener="<tool_call>"),  # Granite 3
     "[ARGS]": CallFormat(Layout.NAMED, "[TOOL_CALLS]", separator="[ARGS]"),  # Ministral 3, and Mistral since 2025
     "[TOOL_CALLS]": CallFormat(Layout.LIST, "[TOOL_CALLS]"),  # earlier Mistral models
     '"parameters": ': CallFormat(Layout.BARE, "<|python_tag|>", arguments_key="parameters"),  # Llama 3
@@ -63,7 +68,7 @@ _THOUGHT_FORMATS = (ThoughtFormat("<think>", "</think>"), ThoughtFormat("[THINK]
 
 # A tokenizer may hold any of these as a special token.
 MARKERS = frozenset(
-    {text for each in _CALL_FORMATS.values() if each for text in (each.opener, each.closer, each.separator) if text}
+    {text for each in _CALL_FORMATS.values() if each for text in (*each.openers, each.closer, each.separator) if text}
     | {text for each in _THOUGHT_FORMATS for text in (each.opener, each.closer)}
 )
 

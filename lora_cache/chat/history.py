@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lora_cache.chat.formats import PLAIN_JSON, call_format
+from lora_cache.chat.formats import PLAIN_JSON, call_format, thought_format
 from lora_cache.chat.tools import check_tools, function_of
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.grammars.source import to_json
@@ -47,7 +47,15 @@ def _message(path: str, message: object, template: str) -> dict[str, Any]:
     # SmolLM3's and Granite's templates would drop the calls. They expect them in the content, as the model wrote them.
     pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
     written = (call_format(template) or PLAIN_JSON).write(pairs)
-    return checked | {"content": "\n".join(filter(None, [checked["content"], written]))}
+    return checked | {"content": "\n".join(filter(None, [_thought(checked, template), checked["content"], written]))}
+
+
+def _thought(message: Mapping[str, Any], template: str) -> str:
+    """Spells out the thought before a call, if the template would drop it. SmolLM3 cannot use a result without it."""
+    form, reasoning = thought_format(template), message.get("reasoning_content")
+    if not form or not reasoning or "reasoning_content" in template or form.closer in message["content"]:
+        return ""
+    return form.opener + check_text("a message's reasoning_content", reasoning) + form.closer
 
 
 def _call(path: str, call: Any) -> dict[str, Any]:

@@ -81,7 +81,10 @@ class _ThoughtReader:
         if is_open:
             self._parser.feed(form.opener)
         self._reasoning = _Trimmer(trims_start=True)
-        self._has_just_thought = False
+        self._closer = form.closer
+        # After a tool's result, SmolLM3 closes its thought twice.
+        self._gap = re.compile(rf"(?:\n|{re.escape(form.closer)})*")
+        self._has_just_thought, self._held = False, ""  # What is held back may turn out to be another closer.
 
     def read(self, text: str, *, is_last: bool) -> tuple[str, str]:
         reasoning = content = ""
@@ -89,8 +92,14 @@ class _ThoughtReader:
             if event["field"] == "marked":
                 reasoning += self._reasoning.push(event.get("text", ""))
                 self._has_just_thought = True
-            elif new := event.get("text", "").lstrip("\n" if self._has_just_thought else ""):
-                content, self._has_just_thought = content + new, False
+            else:
+                content += event.get("text", "")
+        if self._has_just_thought:
+            content = self._gap.sub("", self._held + content, count=1)
+            if self._closer.startswith(content) and not is_last:
+                content, self._held = "", content
+            else:
+                self._has_just_thought = False
         return reasoning, content
 
 
@@ -101,9 +110,9 @@ class _CallReader:
         assert reply.tools
         self._form = form = reply.calls
         self._head = re.compile(head := form.head(list(reply.tools.schemas)))
-        opening = re.escape(form.opener)
+        opening = f"(?:{'|'.join(map(re.escape, form.openers))})"
         if form.layout is Layout.BARE:
-            opening = f"(?:{opening})?{head}"
+            opening = f"{opening}?{head}"
         self._parser = _parser(r"\A\s*" * reply.calls_come_first + opening, form.closer)
         # A piece ends wherever a closer might, so that the parser has read nothing past a call when it closes one.
         self._ends_of_pieces = re.compile(f"(?<={re.escape(form.closer[-1])})" if form.closer else "(?!)")
@@ -153,7 +162,7 @@ class _CallReader:
         form = self._form
         ending = re.compile(_ENDINGS[form.layout] + re.escape(form.closer)).match(text, end)
         # A stop token that the request keeps may follow the calls. An opener there begins a call that was cut off.
-        if not calls or not ending or (form.opener and form.opener in text[ending.end() :]):
+        if not calls or not ending or any(opener in text[ending.end() :] for opener in form.openers):
             return []
         self._unsettled, self.has_called = text[ending.end() :], True
         self._content.trim_start()

@@ -91,7 +91,7 @@ class _Calls:
 
     def __init__(self, writer: SourceWriter, form: CallFormat, tools: Toolset) -> None:
         self._writer, self._form, self._tools = writer, form, tools
-        self._opener = literal(form.opener)
+        self._opener = f"({' | '.join(map(literal, form.openers or ['']))})"
         self._gap = writer.define("GAP", r"/[ \n]{1,2}/") + "?"
         self._repeats = tools.several and form.layout in (Layout.TAGGED, Layout.NAMED)
         self._body = writer.define("body", self._after_opener())

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -100,6 +101,14 @@ def test_a_call_that_is_cut_off_anywhere_is_text(answering, family):
         assert chat.read(text[:end], FinishReason.LENGTH) == ("", text[:end], [], "length")
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_granite_may_open_its_calls_with_a_plain_tag(answering, choice):
+    chat = answering(TEMPLATES["granite3"], tools=TOOLS, tool_choice=choice)
+    text = chat.written(CALLS).replace("<|tool_call|>", "<tool_call>")
+    assert chat.allows(text) and not chat.allows(text.replace("Zürich", "Rome"))
+    assert chat.read(text) == ("", "", CALLS, "tool_calls")
+
+
 @pytest.mark.parametrize("family", ["ministral3", "granite3"])
 def test_where_calls_come_at_the_end_one_that_is_cut_off_turns_all_into_text(answering, family):
     chat = answering(TEMPLATES[family], tools=TOOLS)
@@ -178,11 +187,25 @@ def test_a_thought_comes_first_and_is_kept_apart(answering):
     assert chat.read("<think>\nHm, so.\n</think>\n\nYes <think>.") == ("Hm, so.", "Yes <think>.", [], "stop")
     assert chat.read("<think>\nHm </th", FinishReason.LENGTH) == ("Hm </th", "", [], "length")
     assert chat.read("\nA <think> tag\n") == ("", "\nA <think> tag\n", [], "stop")
+    assert chat.read("<think>Hm.</think>\n</think>\nYes </think>.") == ("Hm.", "Yes </think>.", [], "stop")
+    assert chat.read("<think>Hm.</think>\n</th", FinishReason.LENGTH) == ("Hm.", "</th", [], "length")
     opened = answering(template("qwen3_thinking_2507"))
     assert opened.read("Hm.\n</think>\n\nYes.") == ("Hm.", "Yes.", [], "stop")
     begun = [*QUESTION, {"role": "assistant", "content": "<think>Hm"}]
     continued = answering(template_without_calls("<think>"), messages=begun, continue_final_message=True)
     assert continued.read(", so.</think>Yes.") == (", so.", "Yes.", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("text", "thoughts"),
+    [(template_without_calls("<tool_call> after <think>"), 1), (template("qwen3"), 1), (TEMPLATES["granite3"], 0)],
+)
+def test_the_thought_before_a_call_is_shown_once_to_a_model_that_thinks(answering, text, thoughts):
+    message = {"role": "assistant", "reasoning_content": "I must look.", "tool_calls": [call(*OSLO[0])]}
+    chat = answering(text, messages=[*QUESTION, message, {"role": "tool", "content": "Rain."}], tools=TOOLS)
+    prompt = chat.tokenizer.decode_all(chat.encode(chat.chat))
+    assert prompt.count("I must look.") == thoughts
+    assert len(re.findall(r"<think>\s*I must look.\s*</think>\s*<tool_call>", prompt)) == thoughts
 
 
 def test_grammars_apply_after_the_thought(answering):
