@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PRODUCT_INSTALLED := .venv/product-installed
 STUBS_ROOT := .
 
-.PHONY: demo test test-slow test-oldest-triton gpu-emulation gpu-check lint format install proto check-proto constraints
+.PHONY: demo test test-slow test-real-weights test-oldest-triton gpu-emulation gpu-check lint format install proto check-proto constraints
 
 demo: $(PRODUCT_INSTALLED)
 	$(BIN)/lora-cache demo
@@ -19,6 +19,10 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow $(ARGS)
+
+# Not part of CI: it downloads 9 GB, and needs about 14 GB of RAM. See docs/models.md.
+test-real-weights: install
+	$(BIN)/pytest --capture=no tests/real_weights $(ARGS)
 
 # The compile checks again, on the oldest Triton that pyproject.toml allows.
 OLDEST_TRITON := .venv/triton-3.6.0
