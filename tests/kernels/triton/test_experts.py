@@ -40,7 +40,7 @@ def test_every_packing(name):
 
 def test_a_single_expert_with_several_blocks_of_columns_and_ranks():
     spec = one_layer(1, 1, mlp=264)
-    triton_rig(spec).check([Request(RandomAdapter(fused_layout(spec, 9)), 1, 0)])
+    triton_rig(spec).check([Request(RandomAdapter(fused_layout(spec, 9)), 1, 0)] * 2)
 
 
 def logits_with(change):
