@@ -95,7 +95,9 @@ class TritonKernels(Kernels[Rows]):
         return self._packed.reordered(matrix).to(self.device)
 
     def load_experts(self, count: int, linears: Iterator[Linear]) -> tuple[Linear, ...]:
-        return in_one_tensor(count, linears)
+        experts = in_one_tensor(count, linears)
+        torch.cuda.empty_cache()  # A smaller matrix that was cut from an expert's passing copy would hold all of it.
+        return experts
 
     def prepare(self, forward: Callable[[], Rows]) -> None:
         needed = self.workspace_bytes(self.spec, self.dtype, self.limits)

@@ -110,8 +110,10 @@ class MixtureOperations:
             *(tables, self.arena, partials, self.x.part, router.first_target, router.inputs),
             *(logits, self._entry, *self._buffers("chosen", "shares", "owners")),
         )
-        most = self.packed.processors * self.configs.settings.expand_programs
-        return self._launch(choose_experts, lambda shape: (min(self.x.count_in(shape), most),), arguments)
+        programs = self.configs.settings.expand_programs
+        most = self.packed.processors * programs
+        launch = self._launch(choose_experts, lambda shape: (min(self.x.count_in(shape), most),), arguments)
+        return replace(launch, max_registers=register_share(programs, launch.warps))
 
     def _group(self) -> Launch:
         arguments = *self._step, *self._buffers("chosen", "members", "member_counts"), self._capacity
@@ -122,13 +124,13 @@ class MixtureOperations:
         return self._launch(find_runs, self._if_adapted(self._experts), arguments)
 
     def _lora(self, kernel: object, first_module: int, modules: int, *operands: object) -> Launch:
-        programs, warps = self.configs.settings.expert_lora_programs, 4
+        programs = self.configs.settings.expert_lora_programs
         tables, *lists, shrunk, run_counts = self._buffers(
             "tables", "owners", "members", "runs", "shrunk", "run_counts"
         )
         arguments = tables, self.arena, *lists, self._capacity, shrunk, self._entry, run_counts, first_module, modules
         launch = self._launch(kernel, self._if_adapted(self.packed.processors * programs), (*arguments, *operands))
-        return replace(launch, warps=warps, max_registers=register_share(programs, warps))
+        return replace(launch, max_registers=register_share(programs, launch.warps))
 
     def _multiply(self, linear: Linear, x: Tensor, sharing: int, out: Tensor) -> Series:
         """Every step has the same launches, and those that are for other sizes do nothing."""

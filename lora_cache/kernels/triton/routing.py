@@ -101,7 +101,8 @@ def _store_owners(lora, tile, mixture, owners, lines, in_tile):
     first_blocks = load_int(tile + t.FIRST_PARTIAL) + lines * ceil_div(rank, t.RANK_BLOCK)
     tl.store(owners + FIRST_BLOCK, first_blocks, mask=in_tile)
     tl.store(owners + ADAPTER, tl.where(rank < 0, -1, load_int(tile + t.PIECES)), mask=in_tile)
-    tl.store(owners + TILE, ((tile.to(tl.int64) - lora.tables.to(tl.int64)) // 8).to(tl.int32), mask=in_tile)
+    tile_bytes = tile.to(tl.int64) - lora.tables.to(tl.int64)  # from the start of the tables, whose entries take 8
+    tl.store(owners + TILE, (tile_bytes // 8).to(tl.int32), mask=in_tile)
 
 
 @inline
