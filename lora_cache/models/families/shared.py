@@ -132,9 +132,9 @@ class Blocks:
         renormalised: bool = True,
     ) -> MixtureSpec:
         path, count = f"model.layers.{index}.{block}", self.expert_count()
-        routing = {"count": count, "active": self.config.count("num_experts_per_tok", most=count)}
-        paths = f"{path}.{router}", f"{path}.experts"
-        return mixture_spec(*paths, self.hidden, width or self.intermediate, renormalised=renormalised, **routing)
+        active = self.config.count("num_experts_per_tok", most=count)
+        paths, sizes = (f"{path}.{router}", f"{path}.experts"), (self.hidden, width or self.intermediate)
+        return mixture_spec(*paths, *sizes, count=count, active=active, renormalised=renormalised)
 
     def expert_count(self, least: int = 1) -> int:
         """Transformers reads either of two fields. A family's default is under the second."""

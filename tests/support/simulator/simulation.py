@@ -78,7 +78,8 @@ class Simulation:
 
     def wind_down(self):
         rig = self.rig
-        rig.drain()  # with the pins in place, which must leave every accepted request room to finish
+        # The pins are still in place, and must leave every accepted request room to finish. Longrope doubles the work.
+        rig.drain(max_steps=6000 if rig.rope_switch_length else 3000)
         rig.admin.check_at_rest()
         for lora_task_id in rig.ids():
             rig.delete(lora_task_id)
