@@ -73,6 +73,8 @@ class PeftConfig:
         self.modules_to_save = _names(fields, "modules_to_save", "module")
         self._target_parameters = tuple(f".{name}" for name in _names(fields, "target_parameters", "parameter"))
         self.peft_version = _peft_version(fields)
+        # Every release from 0.20 writes this field, but keeps the `peft_version` of a config that it has loaded.
+        self.is_from_peft_0_20 = "velora_config" in fields.values
         self.is_peft_release = "dev" not in str(fields.get("peft_version"))
         if self.use_dora and self.lora_bias:
             raise InvalidArgumentError(f"{CONFIG_FILE} sets both use_dora and lora_bias, which PEFT does not define")

@@ -24,6 +24,10 @@ from lora_cache.models.tensor_file import ComputedTensor, StoredTensor
 
 _A, _B = "lora_A.weight", "lora_B.weight"
 _LAST_SWAPPED_PEFT, _FIRST_UNSWAPPED_PEFT = (0, 19, 0), (0, 19, 1)
+_SWAPPED_BY_VERSION = (
+    "the experts' square matrices are read with their inputs and outputs swapped, as PEFT saved them at this "
+    "peft_version; if a release after 0.19.0 trained the adapter from an older config, set peft_version to that release"
+)
 
 
 class SavedLora(NamedTuple):
@@ -52,10 +56,12 @@ def fused_paths(spec: ModelSpec) -> dict[str, MixtureSpec]:
 
 def with_fused(
     modules: Mapping[str, ModuleWeights], saved: Mapping[str, SavedLora], spec: ModelSpec, config: PeftConfig
-) -> dict[str, ModuleWeights]:
-    """Adds each expert's own weights to `modules`. `saved` is keyed by paths from `fused_paths`."""
-    added = dict(modules)
-    for weights in _read(saved, spec, config):
+) -> tuple[dict[str, ModuleWeights], tuple[str, ...]]:
+    """Returns `modules` with each expert's own weights, and any warning. The keys of `saved` are in `fused_paths`."""
+    added, mixtures = dict(modules), fused_paths(spec)
+    found = [_identify(path, lora, mixtures[path], config) for path, lora in saved.items()]
+    swapped = bool(found) and _is_swapped(found, config)
+    for weights in _by_expert(found, swapped, config):
         expert, _, name = weights.module.path.rpartition(".")
         for part in (name, *(UP_NAMES if name == FUSED_UP else ())):
             if other := added.get(f"{expert}.{part}"):
@@ -64,16 +70,12 @@ def with_fused(
                     "remove one"
                 )
         added[weights.module.path] = weights
-    return added
+    return added, (_SWAPPED_BY_VERSION,) if swapped and not any(each.swapped for each in found) else ()
 
 
-def _read(saved: Mapping[str, SavedLora], spec: ModelSpec, config: PeftConfig) -> list[ModuleWeights]:
-    mixtures = fused_paths(spec)
-    found = [_identify(path, lora, mixtures[path], config) for path, lora in saved.items()]
-    swapped = bool(found) and _is_swapped(found, config)
-
+def _by_expert(found: list[_Fused], swapped: bool, config: PeftConfig) -> list[ModuleWeights]:
     @lru_cache(maxsize=2)  # The image is written a layer at a time.
-    def by_expert(index: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def matrices(index: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Returns A as [experts, rank, inputs] and B as [experts, outputs, rank]."""
         _, modules, a, b, _ = found[index]
         rows = floats(a).reshape(len(modules), -1, a.shape[1])
@@ -82,7 +84,7 @@ def _read(saved: Mapping[str, SavedLora], spec: ModelSpec, config: PeftConfig) -
         return rows, columns.swapaxes(1, 2)
 
     def rows_of(index: int, side: int, expert: int, first: int, count: int) -> NDArray[np.float32]:
-        return by_expert(index)[side][expert, first : first + count]
+        return matrices(index)[side][expert, first : first + count]
 
     weights, scalings = [], config.scalings([each.parameter for each in found])
     for index, (fused, scaling) in enumerate(zip(found, scalings, strict=True)):
@@ -146,5 +148,11 @@ def _is_swapped(found: list[_Fused], config: PeftConfig) -> bool:
             f"{quoted(found[0].a.name)} adapts square matrices, and PEFT swapped their inputs and outputs up to "
             f"0.19.0. Set peft_version in {CONFIG_FILE} to the release that trained the adapter, such as "
             "0.17.1 or 0.19.1"
+        )
+    if version <= _LAST_SWAPPED_PEFT and config.is_from_peft_0_20:
+        raise InvalidArgumentError(
+            f"{quoted(found[0].a.name)} adapts square matrices, whose inputs and outputs PEFT swapped at the "
+            f"peft_version in {CONFIG_FILE}, but a later release has saved that file. Set peft_version to the release "
+            "that last trained the adapter, or if it is right remove velora_config"
         )
     return version <= _LAST_SWAPPED_PEFT

@@ -19,17 +19,22 @@ MAX_PATTERNS = 2048  # EVA's initialisation writes a pattern for each module.
 MAX_PATTERN_LENGTH = 512
 MAX_REPEATS = 256
 MAX_SECONDS = 1.0
+_PATHS_PER_SECOND = 1024  # An adapter with keys for each expert may have thousands of paths, and so gets longer.
 
 ValueT = TypeVar("ValueT")
 
 
 def match_patterns(patterns: Mapping[str, ValueT], paths: Sequence[str], default: ValueT, what: str) -> list[ValueT]:
     """Returns, for each path, the value of the first pattern that matches the whole path or its end after a dot."""
-    if len(patterns) > MAX_PATTERNS:
-        raise InvalidArgumentError(f"{what} has {len(patterns)} patterns; the limit is {MAX_PATTERNS}")
-    deadline = time.thread_time() + MAX_SECONDS
+    if len(patterns) > (most_patterns := max(MAX_PATTERNS, len(paths))):
+        raise InvalidArgumentError(f"{what} has {len(patterns)} patterns; the limit is {most_patterns}")
+    seconds = MAX_SECONDS * max(1, len(paths) // _PATHS_PER_SECOND)
+    deadline, whole_paths = time.thread_time() + seconds, set(paths)
     matched: dict[str, ValueT] = {}
     for pattern, value in patterns.items():
+        if pattern in whole_paths:  # No module's path matches another's.
+            matched.setdefault(pattern, value)
+            continue
         matches = _compile(pattern, what)
         try:
             for path in paths:
@@ -39,7 +44,7 @@ def match_patterns(patterns: Mapping[str, ValueT], paths: Sequence[str], default
                 raise TimeoutError
         except TimeoutError:
             raise InvalidArgumentError(
-                f"{what} takes too long to match (over {MAX_SECONDS:g} s, at {quoted(pattern)}); use plain module names"
+                f"{what} takes too long to match (over {seconds:g} s, at {quoted(pattern)}); use plain module names"
             ) from None
     return [matched.get(path, default) for path in paths]
 

@@ -67,10 +67,10 @@ def read_peft(
             module.path: _module_weights(trained, module, parts[module.path].parts, scaling, config)
             for module, scaling in zip(targets, config.scalings(names), strict=True)
         }
-        modules = with_fused(modules, fused, spec, config)
+        modules, warnings = with_fused(modules, fused, spec, config)
         if config.ensure_weight_tying and spec.tied_head and not saved.labels:
             _require_tied(modules.get(spec.embedding.path), modules.get(spec.head.path))
-        yield fold(modules, saved, checkpoint.as_served(base), spec)
+        yield replace(fold(modules, saved, checkpoint.as_served(base), spec), warnings=warnings)
 
 
 def _by_clean_key(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, tuple[str, StoredTensor]]:

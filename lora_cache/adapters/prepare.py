@@ -195,4 +195,4 @@ def _open(files: AdapterFiles, checkpoint: Checkpoint) -> Iterator[tuple[Adapter
         warnings = config.warnings(checkpoint.name, is_classifier=is_classifier) if config else []
         if all(each.product_is_zero() for each in weights.modules):
             warnings.append("A, B or the scale is zero in every module, as before training: the LoRA changes nothing")
-        yield weights, layout, tuple(warnings)
+        yield weights, layout, (*warnings, *weights.warnings)

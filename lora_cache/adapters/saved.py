@@ -73,7 +73,9 @@ def read_saved(
     norms, bias_changes, router_changes = {}, {}, {}
     for key, tensor in saved.items():
         path, _, kind = key.rpartition(".")
-        if (original := base.get(key)) is None:
+        if (original := base.get(key)) is None and any(path == mixture.path for mixture in spec.mixtures):
+            raise InvalidArgumentError(f"{quoted(tensor.name)} holds experts that were trained whole; {MERGE_INSTEAD}")
+        if original is None:
             raise InvalidArgumentError(
                 f"{quoted(tensor.name)} is not a LoRA tensor, nor part of the base model; "
                 "remove it if text generation does not need it"

@@ -186,6 +186,7 @@ def _open_tensorrt(either: Path) -> AbstractContextManager[AdapterFiles]:
 
 
 def _open_peft_model(model: Any) -> AbstractContextManager[AdapterFiles]:
+    import peft
     from peft.utils.save_and_load import get_peft_model_state_dict
 
     try:
@@ -197,7 +198,12 @@ def _open_peft_model(model: Any) -> AbstractContextManager[AdapterFiles]:
         raise InvalidArgumentError(f"the model has the active adapters {quoted(active)}; choose one with set_adapter")
     _refuse_rescaled(model, active[0])
     tensors = get_peft_model_state_dict(model, adapter_name=active[0], unwrap_compiled=True)
-    return tensor_files(_config_bytes(model.peft_config[active[0]]), tensors)
+    config = model.peft_config[active[0]].to_dict()
+    if config.get(
+        "target_parameters"
+    ):  # A loaded config keeps its version, but the installed PEFT lays out the tensors.
+        config["peft_version"] = peft.__version__
+    return tensor_files(_config_bytes(config), tensors)
 
 
 def _refuse_rescaled(model: Any, adapter: str) -> None:

@@ -42,6 +42,7 @@ class AdapterWeights:
     saved_layout: SavedLayout | None = None
     saved_tensors: Sequence[StoredTensor] = ()  # End to end, these make the piece that `saved_layout` describes.
     saved_names: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def floats(stored: StoredTensor) -> NDArray[np.float32]:

@@ -18,7 +18,7 @@ from lora_cache.errors import InvalidArgumentError
 from lora_cache.machine import usable_cores
 from lora_cache.models import hub
 from lora_cache.models.experts import with_separate_experts
-from lora_cache.models.families import name_in_spec
+from lora_cache.models.families import name_in_spec, saved_names
 from lora_cache.models.formats import read_config, rounding_for, with_rounding
 from lora_cache.models.formats.base import QuantisedTensor, quantised_tensors
 from lora_cache.models.formats.packed import PackedMatrix
@@ -109,7 +109,12 @@ class WeightReader:
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self.tensors:
-            raise InvalidArgumentError(f"the weights of {self.model} lack {name}, which its config.json implies")
+            path, _, kind = name.rpartition(".")
+            names = " or ".join(f"{each}.{kind}" for each in saved_names(self.spec, path))
+            fused = ", and have no fused tensor for that layer's experts" if ".experts." in path else ""
+            raise InvalidArgumentError(
+                f"the weights of {self.model} lack {names}, which its config.json implies{fused}"
+            )
         return self.tensors[name]
 
 

@@ -1,6 +1,7 @@
 """The experts of a mixture, which are always served as separate modules, however a checkpoint stores them."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 from lora_cache.errors import InvalidArgumentError
 from lora_cache.models.spec import MixtureSpec, MlpSpec, ModelSpec, Module
@@ -34,6 +35,7 @@ def mixture_spec(
 
 def with_separate_experts(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> dict[str, StoredTensor]:
     """Adds a tensor for each matrix of each expert that the checkpoint holds in the fused layout."""
+    _refuse_unknown(tensors, spec)
     separate = dict(tensors)
     for mixture in spec.mixtures:
         experts = mixture.experts
@@ -48,8 +50,23 @@ def with_separate_experts(tensors: Mapping[str, StoredTensor], spec: ModelSpec) 
                     f"{fused.name} has shape {list(fused.shape)}, but config.json implies {list(shape)}"
                 )
             for index, module in enumerate(modules):
+                if own := tensors.get(f"{module.path}.weight"):
+                    raise InvalidArgumentError(f"{fused.name} and {own.name} hold the same expert, so remove one")
                 separate[f"{module.path}.weight"] = fused.part(index * outputs * inputs, outputs, inputs)
     return separate
+
+
+def _refuse_unknown(tensors: Mapping[str, StoredTensor], spec: ModelSpec) -> None:
+    """Refuses a tensor in a mixture's block that belongs to none of its modules, such as one of a shared expert."""
+    blocks = {mixture.path.rpartition(".")[0] for mixture in spec.mixtures}
+    fused = tuple(f"{mixture.path}.{name}" for mixture in spec.mixtures for name in (FUSED_UP, FUSED_DOWN))
+    for name, tensor in tensors.items() if blocks else ():
+        owners = set(accumulate(name.split("."), "{}.{}".format))
+        if owners & blocks and owners.isdisjoint(spec.module_paths) and not name.startswith(fused):
+            raise InvalidArgumentError(
+                f"the weights have {tensor.name}, which the {spec.family} model in config.json does not: "
+                "check its model_type and its number of experts"
+            )
 
 
 def _require_plain(fused: StoredTensor, name: str, tensors: Mapping[str, StoredTensor]) -> None:

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lora_cache import InvalidArgumentError, Sampling
+from lora_cache.adapters.patterns import match_patterns
 from lora_cache.models.checkpoint import Checkpoint
 from server.bench.adapters import adapter_values, random_adapter
 from server.cli import main
@@ -99,16 +100,47 @@ def test_refused(models, granite, fields, tensors, problem):
 def test_the_version_decides_only_where_no_shape_does(models, granite):
     checkpoint, (config, tensors) = Checkpoint(models["granitemoe"]), as_pair(granite)
 
+    del config["velora_config"]
+
+    def described(version, saved):
+        return describe((config | {"peft_version": version}, saved), checkpoint)
+
     def digest(version, saved):
-        return describe((config | {"peft_version": version}, saved), checkpoint).digest
+        return described(version, saved).digest
 
     assert digest(None, tensors) == digest("0.18.0", tensors) == digest("0.22.0", tensors)
     square = {name: each for name, each in tensors.items() if "base_layer" in name}
     assert digest("0.18.2.dev0@UNKNOWN", square) == digest("0.19.0", square) != digest("0.19.1", square)
     assert digest("0.19.2.dev0@abc", square) == digest("0.19.1", square)
+    assert ["swapped" in str(described(each, square).warnings) for each in ("0.19.0", "0.19.1")] == [True, False]
     for unclear in (None, "0.19.1.dev0@abc", "latest"):
         with pytest.raises(InvalidArgumentError, match="Set peft_version"):
             digest(unclear, square)
+
+
+def test_a_version_that_peft_has_kept_from_an_older_config(models, tmp_path):
+    model, settings = models["granitemoe"], {"target_modules": [], "target_parameters": ["gate_up_proj"]}
+    stale, checkpoint = make_peft_model(model, peft_version="0.19.0", **settings), Checkpoint(model)
+    assert describe(stale, checkpoint).digest == describe(make_peft_model(model, **settings), checkpoint).digest
+    stale.save_pretrained(tmp_path)
+    with pytest.raises(InvalidArgumentError, match="a later release has saved that file"):
+        describe(tmp_path, checkpoint)
+
+
+@pytest.mark.parametrize("family", MIXTURE_CONFIGS)
+def test_experts_that_were_trained_whole_must_be_merged(models, tmp_path, family):
+    make_finetune(tmp_path, models[family], target_modules=["q_proj"], modules_to_save=["experts"])
+    with pytest.raises(InvalidArgumentError, match=r"experts\..*merge the adapter"):
+        describe(tmp_path, Checkpoint(models[family]))
+
+
+def test_a_pattern_for_each_layer_or_module_of_48_layers_of_128_experts():
+    names = "gate_proj", "up_proj", "down_proj"
+    paths = [f"model.layers.{i}.mlp.experts.{e}.{name}" for i in range(48) for e in range(128) for name in names]
+    by_layer = {rf"layers\.{layer}\..*": layer for layer in range(48)}
+    assert match_patterns(by_layer, paths, -1, "") == [index // 384 for index in range(len(paths))]
+    by_module = {"127.down_proj": -2} | {path: index for index, path in enumerate(paths[:-1])}
+    assert match_patterns(by_module, paths, -1, "") == [-2 if i % 384 == 383 else i for i in range(len(paths))]
 
 
 def test_a_stored_adapter_opens_after_a_restart(models, granite, tmp_path):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from lora_cache import InvalidArgumentError
 from lora_cache.models.checkpoint import Checkpoint
 from lora_cache.models.families import name_in_spec
+from lora_cache.models.formats import read_config
 from server.cli import main
 from tests.models.formats.test_published import held_bytes
 from tests.support import quantised
@@ -134,3 +135,31 @@ def test_fused_experts_that_cannot_be_read(models, tmp_path, edit, problem):
     edit_tensors(folder, lambda saved: saved.update({name: edit(saved[name])}))
     with pytest.raises(InvalidArgumentError, match=f"{name} .*{problem}"):
         small_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("added", "removed", "problem"),
+    [
+        ("experts.6.w1.weight", None, r"have .*block_sparse_moe.experts.6.w1.weight, which the mixtral model"),
+        ("shared_expert.up_proj.weight", None, "have .*shared_expert"),
+        ("experts.down_proj", None, "experts.down_proj and .*experts.0.w2.weight hold the same expert"),
+        (None, "experts.3.w3.weight", "lack .* or .*block_sparse_moe.experts.3.w3.weight"),
+    ],
+)
+def test_a_checkpoint_whose_experts_do_not_fit_its_config(models, tmp_path, added, removed, problem):
+    folder, block = shutil.copytree(models["mixtral"], tmp_path / "model"), "model.layers.1.block_sparse_moe"
+    edit_tensors(
+        folder,
+        lambda saved: (
+            saved.pop(f"{block}.{removed}") if removed else saved.update({f"{block}.{added}": torch.ones(6, 64, 96)})
+        ),
+    )
+    with pytest.raises(InvalidArgumentError, match=problem):
+        small_engine(folder)
+
+
+@pytest.mark.parametrize(("family", "packed"), [("granitemoe", {None}), ("mixtral", {None, "expert"})])
+def test_which_experts_bitsandbytes_quantised_under_transformers_4(models, family, packed):
+    config = json.loads((models[family] / "config.json").read_text()) | {"transformers_version": "4.57.6"}
+    spec, _ = read_config(config | {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}})
+    assert packed_parts(spec) == packed

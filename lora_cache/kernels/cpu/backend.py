@@ -19,6 +19,7 @@ from lora_cache.kernels.cpu.attention import span_tile_tokens
 from lora_cache.kernels.cpu.packed import in_panels, pack_panels, packed_kernels, prepared_words
 from lora_cache.kernels.cpu.primitives import MARKERS
 from lora_cache.kernels.cpu.program import COUNTER_STRIDE, phase_runner
+from lora_cache.kernels.cpu.records import filled
 from lora_cache.kernels.cpu.rotations import Rotations
 from lora_cache.kernels.cpu.sgmv import LORA_TILE_ROWS
 from lora_cache.kernels.cpu.tiles import PANEL_COLUMNS, WIDE
@@ -96,7 +97,7 @@ class CpuKernels(Kernels[Rows]):
         self._logits = self._view("product", self.spec.vocab_size)
         self._phases = np.concatenate(self._recorded)
         spec = self.spec
-        self._constants = _filled(
+        self._constants = filled(
             records.STEP,
             arena=self.arena.data_ptr(),
             query_heads=spec.query_heads,
@@ -151,11 +152,11 @@ class CpuKernels(Kernels[Rows]):
             tiles, row_tiles = _cut(segments, LORA_TILE_ROWS, FIRST_ROW), np.full(count, -1, np.int64)
             for index, (first_row, tile_rows) in enumerate(tiles[:, [FIRST_ROW, ROW_COUNT]].tolist()):
                 row_tiles[first_row : first_row + tile_rows] = index
-            return count, address(tiles), len(tiles), address(row_tiles), norm_starts, 0, 0
+            return count, address(tiles), len(tiles), address(row_tiles), norm_starts, 0, 0  # It is no group.
 
         saved_embeddings, norm_offsets, all_starts, output_starts = list(map(address, saved_tables)) or (0, 0, 0, 0)
         layouts = [(address(layout.modules), address(layout.scales)) for layout in batch.layouts]
-        step = _filled(
+        step = filled(
             self._constants,
             token_ids=address(batch.token_ids),
             positions=address(batch.positions),
@@ -185,9 +186,9 @@ class CpuKernels(Kernels[Rows]):
         """Torch would do, except that its sums depend on the number of rows."""
         (outputs, inputs), y = weight.shape, torch.empty(len(x), len(weight), dtype=torch.float32)
         buffers = {"source": (x.data_ptr(), x.stride(0)), "target": (y.data_ptr(), outputs)}
-        linear = weight.data_ptr(), 0, inputs, outputs, 0, 0, 0
-        phase = _filled(records.PHASE, kind=records.SAVED_HEAD, linear=linear, **buffers)
-        self._launch(phase, _filled(self._constants, all=(len(x), 0, 0, 0, 0, 0, 0)))
+        linear = {"weight": weight.data_ptr(), "inputs": inputs, "outputs": outputs}
+        phase = filled(records.PHASE, kind=records.SAVED_HEAD, linear=linear, **buffers)
+        self._launch(phase, filled(self._constants, all={"count": len(x)}))
         return y
 
     def widened(self, logits: Tensor, columns: int) -> Tensor:
@@ -254,17 +255,21 @@ class CpuKernels(Kernels[Rows]):
         return self._rows("normed", self.spec.hidden_size, x.is_output)
 
     def mix_experts(self, x: Rows, mixture: Mixture, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> Rows:
-        size, spec, up, down = self.spec.hidden_size, mixture.spec, mixture.up, mixture.down
+        size, spec = self.spec.hidden_size, mixture.spec
         routing = len(spec.experts), spec.active, spec.renormalised, size
-        paired, activated = (
-            self._rows("paired", size, x.is_output),
-            self._rows("activated", down[0].inputs, x.is_output),
-        )
+        paired = self._rows("paired", size, x.is_output)
+        activated = self._rows("activated", mixture.down[0].inputs, x.is_output)
+
+        def by_group(finish: int, source: Rows, linears: tuple[Linear, ...], **fields: Any) -> Rows:
+            weights = self._address(torch.tensor(list(map(self._weight, linears))))
+            experts = {"mixture": routing, "expert_weights": weights}
+            return self._linear(finish, source, linears[0], experts=experts, **fields)
+
         self._linear(records.FINISH_ROUTER, x, mixture.router, mixture=routing)
         self._record(records.GROUP, x.is_output, mixture=routing)
         self._record(records.SCATTER, x.is_output, mixture=routing, source=x[:2], target=paired[:2])
-        self._linear(records.FINISH_UP, paired, *up, mixture=routing, target=activated[:2])
-        outputs = self._linear(records.FINISH_PARTIAL, activated, *down, mixture=routing)
+        by_group(records.FINISH_UP, paired, mixture.up, target=activated[:2])
+        outputs = by_group(records.FINISH_PARTIAL, activated, mixture.down)
         # The experts have read their inputs, so that buffer can take the sums.
         self._record(records.MIX, x.is_output, mixture=routing, source=outputs[:2], target=paired[:2])
         return self._add_residual("paired", post_norm, hidden, norm)
@@ -284,57 +289,50 @@ class CpuKernels(Kernels[Rows]):
         """Records the end of a block whose update lies in `buffer`, complete except for the sum over the devices."""
         size, is_output = self.spec.hidden_size, hidden.is_output
         self._record_sum(buffer, size, is_output)
-        nothing_left = 0, 0, 0, size, 0, 0, 0  # no bias and no modules
         update, fields = self._rows(buffer, size, is_output), self._residual_fields(post_norm, hidden, norm)
-        self._record(records.FINISH_RESIDUAL, is_output, linear=nothing_left, product=update[:2], **fields)
+        self._record(records.FINISH_RESIDUAL, is_output, linear={"outputs": size}, product=update[:2], **fields)
         return self._rows("normed", size, is_output)
 
     def _residual_fields(self, post_norm: Norm | None, hidden: Rows, norm: Norm | None) -> dict[str, Any]:
         norms = {"first_norm": self._norm(post_norm), "second_norm": self._norm(norm)}
-        return {
-            "hidden": hidden[:2],
-            "target": self._rows("normed", self.spec.hidden_size, hidden.is_output)[:2],
-            **norms,
-        }
+        normed = self._rows("normed", self.spec.hidden_size, hidden.is_output)
+        return {"hidden": hidden[:2], "target": normed[:2], **norms}
 
-    def _linear(self, finish: int, x: Rows | None, *linears: Linear, **fields: Any) -> Rows:
+    def _linear(
+        self, finish: int, x: Rows | None, linear: Linear, *, experts: dict[str, Any] | None = None, **fields: Any
+    ) -> Rows:
         """Records the product, or without `x` the look-up, and then the phase that finishes it.
 
-        `linears` is one stack, or the same stack of each of a mixture's experts.
+        With `experts`, the fields that make a phase run for each group, `linear` stands for every expert's.
         """
-        linear, is_output = linears[0], x is not None and x.is_output
-        weights = [self._packed_record(each.packed) if each.packed else self._address(each.weight) for each in linears]
-        widths, experts = linear.widths, {}
-        if self.spec.targets[linear.first_target].mixture_part == "expert":
-            experts = {"expert_weights": self._address(torch.tensor(weights)), "mixture": fields.pop("mixture")}
-            widths += (linear.outputs,) * (len(widths) > 1)  # This is the target that spans the gate and the up.
+        is_output, weight, widths = x is not None and x.is_output, self._weight(linear), linear.widths
+        if experts and len(widths) > 1:
+            widths += (linear.outputs,)  # This is the target that spans the gate and the up projection.
         product, delta = self._rows("product", linear.outputs, is_output), self._rows("delta", sum(widths), is_output)
-        functions = 0, 0, 0
+        common = dict(experts or {})
         if matrix := linear.packed:
-            functions = packed_kernels(matrix.packing, self.spec.rounds_inputs(matrix.packing))[:3]
+            common["packed"] = packed_kernels(matrix.packing, self.spec.rounds_inputs(matrix.packing))[:3]
         modules = linear.first_target, len(widths), self._address(torch.tensor(widths))
-        shared = {
-            "packed": functions,
-            "linear": (weights[0], self._address(linear.bias), linear.inputs, linear.outputs, *modules),
-            "product": product[:2],
-            "delta": delta[:2],
-            **experts,
-        }
+        record = weight, self._address(linear.bias), linear.inputs, linear.outputs, *modules
+        shared = {"linear": record, "product": product[:2], "delta": delta[:2], **common}
         if x is None:
             self._record(records.LOOK_UP, is_output, **shared)
         else:
             prepared = x
             if matrix and (words := prepared_words(self.spec, matrix.packing)):
                 prepared = self._rows("prepared", words, is_output)
-                alone = {"linear": (weights[0], 0, 0, 0, 0, 0, 0), "packed": functions, **experts}
-                self._record(records.PREPARE_INPUT, is_output, source=x[:2], target=prepared[:2], **alone)
+                buffers = {"source": x[:2], "target": prepared[:2]}
+                self._record(records.PREPARE_INPUT, is_output, linear={"weight": weight}, **buffers, **common)
             self._record(records.PRODUCT, is_output, source=x[:2], prepared=prepared[:2], **shared)
         self._record(finish, is_output, **shared, **fields)
         return product
 
-    def _packed_record(self, matrix: PackedMatrix) -> int:
+    def _weight(self, linear: Linear) -> int:
+        """Returns the address that is the `weight` of a `records.LINEAR`."""
+        if not (matrix := linear.packed):
+            return self._address(linear.weight)
         tables = {name: self._address(getattr(matrix, name)) for name in ("codes", "scales", "zeros", "order")}
-        record = _filled(records.PACKED, groups=matrix.packing.groups, **tables)
+        record = filled(records.PACKED, groups=matrix.packing.groups, **tables)
         self._kept_alive.append(record)
         return int(record.ctypes.data)
 
@@ -346,7 +344,7 @@ class CpuKernels(Kernels[Rows]):
         return taken
 
     def _record(self, kind: int, is_output: bool, **fields: Any) -> None:
-        self._recorded.append(_filled(records.PHASE, kind=kind, is_output=is_output, **fields))
+        self._recorded.append(filled(records.PHASE, kind=kind, is_output=is_output, **fields))
 
     def _record_sum(self, buffer: str, columns: int, is_output: bool, *, is_embedding: bool = False) -> None:
         if self.spec.shard:
@@ -358,11 +356,11 @@ class CpuKernels(Kernels[Rows]):
     def _rows(self, buffer: str, columns: int, is_output: bool) -> Rows:
         return Rows(self._buffers[buffer].data_ptr(), stride(columns), is_output)
 
-    def _norm(self, norm: Norm | None) -> tuple[float, ...]:
+    def _norm(self, norm: Norm | None) -> dict[str, float]:
         if norm is None:
-            return 0, 0, self.spec.hidden_size, 0, 0, 0, 0  # A row is still copied, at this size.
-        spec, weight, bias = norm.spec, self._address(norm.weight), self._address(norm.bias)
-        return weight, bias, spec.size, norm.index, spec.first, spec.epsilon, spec.weight_offset
+            return {"size": self.spec.hidden_size}  # A row is still copied, at this size.
+        fields = {name: getattr(norm.spec, name) for name in ("size", "first", "epsilon", "weight_offset")}
+        return fields | {"weight": self._address(norm.weight), "bias": self._address(norm.bias), "index": norm.index}
 
     def _address(self, tensor: Tensor | None) -> int:
         self._kept_alive.append(tensor)
@@ -379,13 +377,6 @@ class CpuKernels(Kernels[Rows]):
         while (work := inbox.get()) is not None:
             phases, step, counters = work
             self._run_phases(phases, step, counters, thread, self._marker)
-
-
-def _filled(start: np.dtype[Any] | NDArray[Any], **fields: Any) -> NDArray[Any]:
-    record = np.zeros(1, start) if isinstance(start, np.dtype) else start.copy()
-    for name, value in fields.items():
-        record[name][0] = value
-    return record
 
 
 def _cut(ranges: Table, most_rows: int, *advancing_columns: int) -> Table:

@@ -74,6 +74,7 @@ def group_pairs(phase: Record, step: Record, rows: Record) -> None:
     routing, count, active = step.routing, phase.mixture.experts, phase.mixture.active
     choices, places, ends = integers(routing.choices), integers(routing.places), integers(routing.ends)
     row_tiles, slots = integers(routing.row_tiles), group_slots(phase, rows)
+    # This is a counting sort. `ends` holds each group's size, then its start, and once it has been filled its end.
     for expert in range(count):
         ends[expert] = 0
     for pair in range(rows.count * active):
@@ -102,7 +103,10 @@ def group_pairs(phase: Record, step: Record, rows: Record) -> None:
 
 @kernel
 def _tile_group(group: Record, step_tiles: Pointer) -> None:
-    """Makes the group's own tiles. Its `row_tiles` point into `step_tiles` at first, and into its own afterwards."""
+    """Makes the group's own tiles. Its `row_tiles` point into `step_tiles` at first, and into its own afterwards.
+
+    An adapter's rows are consecutive in the step, and so also in the group.
+    """
     row_tiles, tile = integers(group.row_tiles), integers(group.tiles)
     group.tile_count = 0
     for row in range(group.count):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 Record = Any  # one element of an array of the dtypes below; kernels read its fields as attributes
 
@@ -72,3 +73,11 @@ STEP = _record(
     all=ROW_SET,
     outputs=ROW_SET,
 )
+
+
+def filled(start: np.dtype[Any] | NDArray[Any], **fields: Any) -> NDArray[Any]:
+    """Returns a zeroed record, or a copy of one, with these fields set. A dict sets some fields of a nested record."""
+    record = np.zeros(1, start) if isinstance(start, np.dtype) else start.copy()
+    for name, value in fields.items():
+        record[name] = filled(record[name], **value) if isinstance(value, dict) else value
+    return record

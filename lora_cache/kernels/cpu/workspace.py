@@ -24,7 +24,8 @@ def buffer_bytes(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
     tokens, outputs = limits.max_batch_tokens, limits.max_output_rows
     hidden, attended = stride(spec.hidden_size), stride(spec.query_heads * spec.head_size)
     product = outputs * stride(spec.vocab_size)
-    delta, activated, paired, prepared = outputs * stride(spec.vocab_size + MAX_ADDED_TOKENS), 0, 0, 0
+    delta = outputs * stride(spec.vocab_size + MAX_ADDED_TOKENS)
+    activated = paired = prepared = 0
     for layer in spec.layers:
         # An expert's buffers have a row for each pair.
         mlp, mlp_rows = layer.mlps[0], tokens * (layer.mlp.active if isinstance(layer.mlp, MixtureSpec) else 1)
@@ -36,7 +37,9 @@ def buffer_bytes(spec: ModelSpec, limits: BatchLimits) -> dict[str, int]:
         ]
         if isinstance(layer.mlp, MixtureSpec):
             multiplied.append((tokens, (layer.mlp.router,)))
-            paired, delta = max(paired, mlp_rows * hidden), max(delta, mlp_rows * stride(4 * mlp.down.inputs))
+            paired = max(paired, mlp_rows * hidden)
+            # The deltas of the gate and the up projection are followed by that of the target which spans both.
+            delta = max(delta, mlp_rows * stride(2 * sum(module.outputs for module in mlp.up)))
         activated = max(activated, mlp_rows * stride(mlp.down.inputs))
         for rows, stack in multiplied:
             product = max(product, rows * stride(sum(module.outputs for module in stack)))

@@ -16,11 +16,13 @@ from lora_cache.step.batch import Table
 # An entry describes one module of one expert. The scale is its float32 bits. A LoRA on the gate and the up projection
 # together becomes an entry for each, and the up projection's has no A, because it shares the gate's.
 RANK, SCALE, A_OFFSET, B_OFFSET, GAIN_OFFSET, BIAS_OFFSET, ENTRY_COLUMNS = map(tl.constexpr, range(7))
+_ENTRY = ENTRY_COLUMNS.value
 # A module has the first expert's entry, then the step, and then how far ahead its list of entries is, or zero.
-STEP, LISTED, MODULE_COLUMNS = map(tl.constexpr, (6, 12, 13))
+STEP, LISTED, MODULE_COLUMNS = map(tl.constexpr, (_ENTRY, 2 * _ENTRY, 2 * _ENTRY + 1))
 GATE, UP, DOWN, MODULES = map(tl.constexpr, range(4))
 # A mixture has its modules, and then the largest rank among them, or ABSENT if the adapter leaves them all alone.
-MOST_RANK, MIXTURE_COLUMNS = map(tl.constexpr, (39, 40))
+MOST_RANK = tl.constexpr(MODULES.value * MODULE_COLUMNS.value)
+MIXTURE_COLUMNS = tl.constexpr(MOST_RANK.value + 1)
 
 
 def first_expert_target(spec: ModelSpec) -> int:

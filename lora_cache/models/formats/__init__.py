@@ -38,9 +38,8 @@ def read_config(values: dict[str, Any]) -> tuple[ModelSpec, WeightFormat | None]
         return spec, None
     is_early_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = choice(settings, "quant_method", "bitsandbytes" if is_early_bitsandbytes else None, *PUBLISHED)
-    weight_format = PUBLISHED[method](
-        Fields({"transformers_version": config.get("transformers_version")} | settings.values, settings.what)
-    )
+    origin = {name: config.get(name) for name in ("model_type", "transformers_version")}
+    weight_format = PUBLISHED[method](Fields(settings.values | origin, settings.what))
     return with_format(spec, weight_format), weight_format
 
 

@@ -28,8 +28,9 @@ class _Bitsandbytes(WeightFormat):
     def __init__(self, config: Fields) -> None:
         self._skipped = published.ModuleList(config, "llm_int8_skip_modules")
         self._skips_head = config.get("llm_int8_skip_modules") is None  # A list replaces this default.
-        # From version 5, transformers holds a layer's experts in two parameters, which bitsandbytes leaves alone.
-        self._skips_experts = re.match(r"[0-4]\.", str(config.get("transformers_version", "4."))) is None
+        # Bitsandbytes leaves fused experts alone. Granite's have always been fused, and all are from transformers 5.
+        is_early = re.match(r"[0-4]\.", str(config.get("transformers_version", "4.")))
+        self._skips_experts = not is_early or config.get("model_type") == "granitemoe"
 
     def _quantises(self, matrix: Matrix) -> bool:
         is_linear = matrix.role == "layer" or (matrix.role == "head" and not self._skips_head)
