@@ -24,8 +24,8 @@ PANEL_ROWS, WIDE_ROWS = (8, TILE_ROWS) if LANES == 16 else (TILE_ROWS, 1)
 # This is the shape of a tile of dot products. With AVX2, more than eight sums spill from the registers.
 DOT_ROWS, DOT_COLUMNS = {16: (6, 4), 8: (4, 2), 4: (3, 4)}[LANES]
 UNROLL = 4
-# A round of UNROLL steps prefetches this many cache lines. A wider panel has more lines to fetch in the same steps.
-ROUND_PREFETCHES = PANEL_COLUMNS // 16
+# A round of UNROLL steps prefetches this many cache lines. With one, a narrow matrix has too few for its adapters.
+ROUND_PREFETCHES = 2
 PACE_BITS = 16
 
 
