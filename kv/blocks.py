@@ -17,7 +17,7 @@ def root_key(model: str, salt: str, variant: str = "") -> bytes:
 
     Each part is prefixed with its length, so different parts never hash the same bytes.
     """
-    parts = (part.encode(errors="surrogatepass") for part in (model, salt, variant))
+    parts = (part.encode(errors="surrogatepass") for part in (model, salt, *filter(None, [variant])))
     return sha256(b"root" + b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
 
 
