@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -51,6 +52,7 @@ class Answer:
         self._repeats_prompt = request.echoes_prompt or request.prompt_logprobs is not None
         self._choices: list[Choice] = []
         self._streaming = False
+        self._opened: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)  # by the choice's index
         self._encoding = asyncio.Lock()
         self._created = int(time.time())
 
@@ -169,7 +171,7 @@ class Answer:
     async def _stream_choice(self, choice: Choice, send: Send) -> None:
         """Sends an event for each delta. This loop runs for every token, and shares the GIL with the engine."""
         template = None
-        async for delta in choice.generation:
+        async for delta in self._deltas(choice):
             choice.count(delta)
             if template and not (delta.finish_reason or delta.reasoning or delta.tool_calls):
                 event = to_json(delta.text).join(template)
@@ -183,6 +185,16 @@ class Answer:
                 self._streaming = True
                 await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
+
+    async def _deltas(self, choice: Choice) -> AsyncIterator[Completion]:
+        """Gives a choice's deltas, after its opening if its kind has one. The openings come in the choices' order."""
+        async for delta in choice.generation:
+            if not choice.has_begun and (opening := choice.opening(delta)):
+                if choice.index:
+                    await self._opened[choice.index - 1].wait()
+                yield opening
+                self._opened[choice.index].set()
+            yield delta
 
     def _event_template(self, choice: Choice) -> tuple[str, str] | None:
         """Returns what stands before and after the text in a choice's middle events, if only their text differs."""

@@ -57,6 +57,10 @@ class Choice:
         self.has_begun = True
         return described
 
+    def opening(self, first_delta: Completion) -> Completion | None:
+        """Returns a delta that a stream must send before the first one, if there is any."""
+        return None
+
     def reply_fields(self, first_delta: Completion) -> dict[str, Any]:
         """Returns the fields that this choice adds to the top level of the reply, or of its first event."""
         return {}
@@ -111,6 +115,14 @@ class CompletionChoice(Choice):
 class ChatChoice(Choice):
     id_prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     _calls_given = 0
+
+    def opening(self, first_delta: Completion) -> Completion:
+        # In a choice's first event, OpenAI's client overlooks a finish reason, and counts log-probabilities twice.
+        return Completion(
+            system_fingerprint=first_delta.system_fingerprint,
+            prompt_logprobs=first_delta.prompt_logprobs,
+            prompt_top_logprobs=first_delta.prompt_top_logprobs,
+        )
 
     def reply_fields(self, first_delta: Completion) -> dict[str, Any]:
         # A chat has only one prompt, so vLLM gives its tokens and log-probabilities once, beside the choices.

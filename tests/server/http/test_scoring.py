@@ -153,9 +153,11 @@ def test_vllms_prompt_logprobs(api, encode, oracle, stream, for_prompt, for_answ
     assert not any("prompt_logprobs" in each.model_extra for each in later)
 
     reply = api.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=for_answer, n=2, **options)
-    (first,) = [each for each in (reply if stream else [reply]) if "prompt_logprobs" in each.model_extra]
+    events = list(reply) if stream else [reply]
+    (first,) = [each for each in events if "prompt_logprobs" in each.model_extra]
     assert_in_vllms_shape(first.prompt_logprobs, first.choices[0].prompt_token_ids, oracle, for_prompt)
-    assert {len(entry.top_logprobs) for entry in first.choices[0].logprobs.content} == {for_answer}
+    entries = [entry for each in events for choice in each.choices for entry in choice.logprobs.content]
+    assert [len(entry.top_logprobs) for entry in entries] == [for_answer] * 6
 
 
 def test_a_reply_may_not_repeat_its_prompt_without_limit(api):
