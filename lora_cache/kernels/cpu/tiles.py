@@ -24,9 +24,11 @@ PANEL_ROWS, WIDE_ROWS = (8, TILE_ROWS) if LANES == 16 else (TILE_ROWS, 1)
 # This is the shape of a tile of dot products. With AVX2, more than eight sums spill from the registers.
 DOT_ROWS, DOT_COLUMNS = {16: (6, 4), 8: (4, 2), 4: (3, 4)}[LANES]
 UNROLL = 4
-# A round of UNROLL steps prefetches this many cache lines. With one, a narrow matrix has too few for its adapters.
-ROUND_PREFETCHES = 2
+# A round of UNROLL steps prefetches this many cache lines. Half as many are too few for a narrow matrix's adapters.
+ROUND_PREFETCHES = PANEL_COLUMNS // 8
 PACE_BITS = 16
+# With AVX-512, one row's dot products outrun the L2 cache, so they prefetch this many values ahead.
+_DOT_AHEAD = 128 if LANES == 16 else 0
 
 
 class _Sums:
@@ -182,7 +184,7 @@ def multiply_gathered(*_: Any) -> Any:
                 weights = _past(builder, base, builder.load(builder.gep(offsets, [k])))
                 ahead = _past(builder, upcoming, builder.load(builder.gep(upcoming_offsets, [k])))
                 for strip in range(0, width, 2):
-                    emit_prefetch(builder, builder.gep(ahead, [I64(strip * STRIP_COLUMNS)]))
+                    emit_prefetch(builder, builder.gep(ahead, [I64(strip * STRIP_COLUMNS)]), level=1)
                 tile.add_outer_product(x, x_stride, k, [weights])
 
             # One row has so little arithmetic in a step that the loop's own instructions count.
@@ -223,6 +225,8 @@ def dot_gathered(*_: Any) -> Any:
                 inputs = [load_widened(builder, pointer, LANES) for pointer in inputs]
                 for column, start in enumerate(starts):
                     weight = load_shuffled(builder, builder.gep(start, [k]))
+                    if rows == 1 and _DOT_AHEAD:
+                        emit_prefetch(builder, builder.gep(start, [builder.add(k, I64(_DOT_AHEAD))]), level=1)
                     for sums, value in zip(tile.sums, inputs, strict=True):
                         tile.add_product(sums[column], value, weight)
             for row, sums in enumerate(tile.sums):
