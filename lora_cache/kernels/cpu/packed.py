@@ -30,6 +30,7 @@ _COLUMNS = range(0, PANEL_COLUMNS, LANES)  # These are the first outputs of a pa
 ROUND_ROWS = 4  # This many rows share each load of a weight.
 LISTED_PREFETCHES = PANEL_COLUMNS // 4  # Each round of rows prefetches this many of the listed cache lines.
 _PASS_ROWS = 32 * ROUND_ROWS  # One pass over a panel takes at most this many rows.
+_SPARE_REGISTERS = 16 if LANES == 16 else 0  # The sums of a round leave this many vectors free.
 # The codes, the scales and the inputs are prefetched this far ahead.
 _AHEAD_BYTES, _AHEAD_GROUPS, _AHEAD_STEPS = 2048, 16, 2
 
@@ -224,9 +225,11 @@ class _Writer:
             builder.store(fma(builder, total, factor, builder.load(place, align=4)), place, align=4)
 
     def _staged(self, weights: Weights) -> Weights:
-        """Unpacks a step's weights to the stack, which leaves the registers to the sums of several rows."""
-        builder, places = self._builder, []
-        for index in range(self._arithmetic.step_vectors):
+        """Unpacks a step's weights once for several rows. They go to the stack if the sums need the registers."""
+        builder, places, indexes = self._builder, [], range(self._arithmetic.step_vectors)
+        if len(indexes) * len(_COLUMNS) <= _SPARE_REGISTERS:
+            return weights._replace(unpacked=list(map(weights.unpacked, indexes)).__getitem__)
+        for index in indexes:
             vector = weights.unpacked(index)
             # Going through an integer keeps LLVM from moving the vector back to a register.
             places.append(self._pointer(builder.ptrtoint(cgutils.alloca_once(builder, vector.type), I64), vector.type))
@@ -238,7 +241,7 @@ class _Writer:
         builder, arithmetic = self._builder, self._arithmetic
         for step, group, codes in self._steps(panel, arithmetic):
             for line in range(0, 4 * arithmetic.code_words * PANEL_COLUMNS, LINE_BYTES):
-                emit_prefetch(builder, builder.gep(codes, [I64((_AHEAD_BYTES + line) // 4)]))
+                emit_prefetch(builder, builder.gep(codes, [I64((_AHEAD_BYTES + line) // 4)]), level=1)
             emit_prefetch(builder, builder.gep(self._scales, [builder.add(group, I64(_AHEAD_GROUPS * PANEL_COLUMNS))]))
             weights = [self._load(arithmetic, group, codes, column) for column in _COLUMNS]
             yield self._at(x, I64(arithmetic.input_words), step), weights
