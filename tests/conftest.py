@@ -1,6 +1,8 @@
 """Fixtures for tests that need a model or a server. They import late, so that other tests do not wait for torch."""
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -57,3 +59,10 @@ def tool_model(tmp_path_factory):
     from tests.support.tools import make_tool_model
 
     return make_tool_model(tmp_path_factory.mktemp("tool-model"))
+
+
+@pytest.fixture(scope="session")
+def other_process():
+    """An executor for libraries such as AutoRound. They patch transformers, which is every test's oracle."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        yield executor

@@ -111,8 +111,10 @@ def fp8_experts(model, folder):
     ],
     ids=["gptq", "awq", "fp8", "bitsandbytes"],
 )
-def test_a_published_checkpoint(models, tmp_path, capsys, family, writer, packed):
-    folder, dequantised = make_quantised(tmp_path, models[family], writer)
+def test_a_published_checkpoint(models, tmp_path, capsys, other_process, family, writer, packed):
+    write = partial(make_quantised, tmp_path, models[family], writer)
+    uses_auto_round = getattr(writer, "func", None) is quantised.auto_round
+    folder, dequantised = other_process.submit(write).result() if uses_auto_round else write()
     with small_engine(folder, "cpu") as engine:
         assert_equal_to_peft(
             engine, dequantised, [make_adapter(tmp_path / "adapter", dequantised, **on_experts(family))]

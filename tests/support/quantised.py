@@ -4,6 +4,7 @@ A writer takes a plain model's folder and a new one, and returns the dequantised
 """
 
 import json
+import multiprocessing
 import shutil
 import warnings
 from pathlib import Path
@@ -69,6 +70,7 @@ def bitsandbytes(model, folder, **options):
 
 def auto_round(model, folder, *, format, **options):
     """GPTQ or AWQ, rounded to the nearest level. Each matrix comes from the layer that AutoRound would run it in."""
+    assert multiprocessing.parent_process(), "AutoRound patches transformers, so it must run in `other_process`"
     from auto_round import AutoRound
 
     rounder = AutoRound(str(model), iters=0, disable_opt_rtn=True, disable_model_free=True, device_map="cpu", **options)
